@@ -1,0 +1,1 @@
+//! A typed, batched, async client for Linux IPVS over generic netlink.

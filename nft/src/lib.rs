@@ -1,0 +1,1 @@
+//! One nftables table as typed values, applied atomically and updated by element.

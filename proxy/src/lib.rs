@@ -1,0 +1,1 @@
+//! A Kubernetes service proxy on IPVS and nftables.
