@@ -1,1 +1,3 @@
 //! A Kubernetes service proxy on IPVS and nftables.
+
+pub mod model;

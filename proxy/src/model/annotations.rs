@@ -1,0 +1,106 @@
+//! The `portway.dev/` annotations, parsed.
+
+use std::{net::IpAddr, sync::Arc};
+
+use super::{Name, Probe, Scheduler, ServicePort};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Annotations {
+    pub enabled: Option<bool>,
+    /// At most one per family.
+    pub vips: Vec<IpAddr>,
+    pub backends: PerPort<Vec<ListedBackend>>,
+    pub backends_mode: Option<BackendsMode>,
+    pub target_port: PerPort<TargetPort>,
+    pub masquerade: Option<bool>,
+    pub probe: PerPort<Arc<Probe>>,
+    pub min_healthy: Option<MinHealthy>,
+    pub scheduler: PerPort<Scheduler>,
+    pub max_connections: PerPort<u32>,
+    /// Services of this namespace and their shares.
+    pub split: Vec<(Name, u32)>,
+    pub dns_name: Option<DnsName>,
+    pub cluster_affinity: Option<ClusterAffinity>,
+    pub cluster_weights: Vec<(Name, u32)>,
+}
+
+/// A setting with a plain form and forms for single ports.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PerPort<T> {
+    pub all: Option<T>,
+    /// By suffix: a port's name or number.
+    pub ports: Vec<(Name, T)>,
+}
+
+impl<T> Default for PerPort<T> {
+    fn default() -> Self {
+        Self {
+            all: None,
+            ports: Vec::new(),
+        }
+    }
+}
+
+impl<T> PerPort<T> {
+    /// The value for a port: by its name, else by its number, else the plain form.
+    pub fn get(&self, port: &ServicePort) -> Option<&T> {
+        let find = |wanted: &dyn Fn(&str) -> bool| {
+            let found = self.ports.iter().find(|(suffix, _)| wanted(suffix));
+            found.map(|(_, value)| value)
+        };
+        find(&|suffix| suffix == &*port.name)
+            .or_else(|| find(&|suffix| suffix.parse() == Ok(port.port)))
+            .or(self.all.as_ref())
+    }
+}
+
+/// An item of the `backends` annotation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListedBackend {
+    pub host: Host,
+    pub port: Option<u16>,
+    /// 1 unless given; 0 takes no new connections.
+    pub weight: u32,
+    /// Used only while no other backend is.
+    pub backup: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Host {
+    /// Never in IPv4-mapped form.
+    Address(IpAddr),
+    /// In lower case.
+    Name(Name),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BackendsMode {
+    Add,
+    Replace,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TargetPort {
+    pub default: Option<u16>,
+    pub by_cluster: Vec<(Name, u16)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MinHealthy {
+    Percent(u8),
+    Count(u32),
+}
+
+/// `parent` or `host.parent`, under `<namespace>.svc.<cluster domain>`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DnsName {
+    pub host: Option<Name>,
+    pub parent: Name,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClusterAffinity {
+    Local,
+    Remote,
+    None,
+}

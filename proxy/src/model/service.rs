@@ -1,0 +1,108 @@
+//! A Service or a ServiceImport, reduced to what forwarding needs.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{Annotations, Name, Protocol, ServiceKey, Warning};
+
+/// Fields that the Service's type makes meaningless (a ClusterIP Service's load balancer status,
+/// say) are left empty on arrival, so the type itself is not kept.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    pub key: ServiceKey,
+    pub uid: Box<str>,
+    /// Seconds since the epoch; 0 where unknown.
+    pub created: i64,
+    pub proxy_name: ProxyName,
+    /// At most one per family; none if headless or ExternalName. An import's clusterset IPs.
+    pub cluster_ips: Box<[IpAddr]>,
+    pub ports: Box<[ServicePort]>,
+    pub external_ips: Box<[IpAddr]>,
+    /// Ingress IPs whose `ipMode` is unset or `VIP`.
+    pub load_balancer_ips: Box<[IpAddr]>,
+    /// Without host bits.
+    pub source_ranges: Box<[IpNet]>,
+    pub health_check_port: Option<u16>,
+    pub internal_policy: TrafficPolicy,
+    pub external_policy: TrafficPolicy,
+    /// The `ClientIP` affinity timeout in seconds.
+    pub affinity: Option<u32>,
+    /// Present when the object has any `portway.dev/` annotation, even a bad one.
+    pub annotations: Option<Box<Annotations>>,
+    /// Present for a ServiceImport.
+    pub import: Option<Box<Import>>,
+    /// What was wrong with the object as it was written.
+    pub warnings: Box<[Warning]>,
+}
+
+impl Service {
+    /// A Service with no address, port or setting.
+    pub fn new(key: ServiceKey) -> Self {
+        Self {
+            key,
+            uid: Box::default(),
+            created: 0,
+            proxy_name: ProxyName::Unset,
+            cluster_ips: Box::default(),
+            ports: Box::default(),
+            external_ips: Box::default(),
+            load_balancer_ips: Box::default(),
+            source_ranges: Box::default(),
+            health_check_port: None,
+            internal_policy: TrafficPolicy::Cluster,
+            external_policy: TrafficPolicy::Cluster,
+            affinity: None,
+            annotations: None,
+            import: None,
+            warnings: Box::default(),
+        }
+    }
+}
+
+/// The label `service.kubernetes.io/service-proxy-name`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProxyName {
+    Unset,
+    Portway,
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServicePort {
+    /// Empty is a valid name.
+    pub name: Name,
+    pub protocol: Protocol,
+    pub port: u16,
+    /// `targetPort`, where it is a number.
+    pub target_port: Option<u16>,
+    pub node_port: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub enum TrafficPolicy {
+    Cluster,
+    Local,
+}
+
+/// What only a ServiceImport has.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Import {
+    pub headless: bool,
+    /// The exporting clusters in its status.
+    pub clusters: Vec<Name>,
+    /// Derived Services that its annotations name. Karmada's `derived-<name>` is never named.
+    pub derived: Vec<Name>,
+    /// The `apiVersion` that it was read at, for Events.
+    pub api_version: Name,
+}
+
+/// What a load balancer is told on a Service's `healthCheckNodePort`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HealthCheck {
+    pub port: u16,
+    /// Distinct local ready addresses; `None` where the Service lacks that family.
+    pub local_v4: Option<u32>,
+    pub local_v6: Option<u32>,
+}

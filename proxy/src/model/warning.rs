@@ -1,0 +1,42 @@
+//! Problems that a Service's owner should hear of.
+
+use serde::Serialize;
+
+/// Becomes one Warning Event. The message must be the same on every node that sees the problem,
+/// because the Event's name is derived from it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Warning {
+    pub reason: Reason,
+    /// Names the value and the remedy.
+    pub message: String,
+}
+
+/// An Event's `reason`, spelt as the variant is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub enum Reason {
+    /// A `portway.dev/` value that does not parse.
+    InvalidAnnotation,
+    /// A `portway.dev/` key that does not exist.
+    UnknownAnnotation,
+    /// A field of the object itself that does not parse.
+    InvalidField,
+    /// A valid annotation that cannot take effect as things stand.
+    IneffectiveAnnotation,
+    /// An address that a guard refuses.
+    AddressNotAllowed,
+    /// An address or port that another object holds.
+    AddressConflict,
+    /// Why a Service that should have backends has none.
+    NoBackends,
+    /// A `dns-name` whose objects someone else made.
+    NameConflict,
+}
+
+impl Warning {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self {
+            reason,
+            message: message.into(),
+        }
+    }
+}
