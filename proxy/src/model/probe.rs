@@ -15,12 +15,38 @@ pub struct Probe {
     pub fall: u32,
 }
 
+impl Probe {
+    /// A probe with the default timing.
+    pub fn new(kind: ProbeKind) -> Self {
+        Self {
+            kind,
+            port: None,
+            interval: Duration::from_secs(5),
+            timeout: Duration::from_secs(2),
+            rise: 1,
+            fall: 3,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum ProbeKind {
     Tcp(Exchange),
     Udp(Exchange),
     Http(HttpProbe),
     Grpc { service: String, tls: Option<Tls> },
+}
+
+impl ProbeKind {
+    /// As the annotation spells it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Tcp(_) => "tcp",
+            Self::Udp(_) => "udp",
+            Self::Http(_) => "http",
+            Self::Grpc { .. } => "grpc",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -37,10 +63,25 @@ pub struct HttpProbe {
     pub path: String,
     pub host: Option<String>,
     pub headers: Vec<(String, String)>,
+    pub body: Vec<u8>,
     pub statuses: Vec<RangeInclusive<u16>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+impl Default for HttpProbe {
+    fn default() -> Self {
+        Self {
+            tls: None,
+            method: "GET".into(),
+            path: "/".into(),
+            host: None,
+            headers: Vec::new(),
+            body: Vec::new(),
+            statuses: vec![200..=399],
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tls {
     pub verify: bool,
     /// The name to send and verify; the backend's address if unset.

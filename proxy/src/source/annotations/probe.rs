@@ -1,0 +1,227 @@
+//! The `probe` annotation: a kind, then `key=value` options.
+
+#[cfg(test)]
+mod tests;
+mod values;
+mod words;
+
+use crate::model::{Exchange, HttpProbe, Probe, ProbeKind, Tls};
+
+const MAX_LENGTH: usize = 16 * 1024;
+const MAX_HEADERS: usize = 16;
+const MAX_PROBLEMS: usize = 8;
+
+const COMMON: &[&str] = &["port", "interval", "timeout", "rise", "fall"];
+const EXCHANGE: &[&str] = &["send", "expect"];
+const HTTP: &[&str] = &[
+    "scheme",
+    "path",
+    "host",
+    "header",
+    "method",
+    "body",
+    "status",
+    "verify",
+    "server-name",
+];
+const GRPC: &[&str] = &["service", "tls", "verify", "server-name"];
+
+/// Without one of these the probe would ask something else, which a healthy backend may refuse.
+const ESSENTIAL: &[&str] = &[
+    "port",
+    "send",
+    "scheme",
+    "path",
+    "host",
+    "header",
+    "method",
+    "body",
+    "status",
+    "service",
+    "tls",
+    "server-name",
+];
+
+/// The probe that the valid part of `text` describes, and what was wrong with the rest.
+pub fn parse(text: &str) -> (Option<Probe>, Vec<String>) {
+    if text.len() > MAX_LENGTH {
+        let length = text.len();
+        let problem = format!("{length} bytes long: expected at most {MAX_LENGTH}");
+        return (None, vec![problem]);
+    }
+    let (kind, rest) = words::first(text);
+    let Some(mut draft) = Draft::new(&kind.to_ascii_lowercase()) else {
+        let problem = format!(
+            "{}: expected tcp, udp, http, https or grpc first",
+            shown(kind)
+        );
+        return (None, vec![problem]);
+    };
+
+    let known = [draft.options(), COMMON].concat();
+    let mut problems = Vec::new();
+    let mut lost = Vec::new();
+    for word in words::options(rest) {
+        let key = word.key.to_ascii_lowercase();
+        let expected = if let Some(&key) = known.iter().find(|known| **known == key) {
+            let Err(expected) = word.value.and_then(|value| draft.set(key, value)) else {
+                continue;
+            };
+            lost.push(key);
+            expected
+        } else if let Some(meant) = misspelt(&key, &known) {
+            lost.push(meant);
+            format!("the option {meant}")
+        } else {
+            format!("one of the options {}", known.join(", "))
+        };
+        problems.push(format!("{}: expected {expected}", shown(word.text)));
+    }
+    problems.truncate(MAX_PROBLEMS);
+
+    let mut probe = draft.finish(&mut problems);
+    // A typing error must not fail every backend, so ask only what is still safe to ask.
+    lost.retain(|key| ESSENTIAL.contains(key));
+    if let Some(key) = lost.first() {
+        if lost.contains(&"port") || matches!(probe.kind, ProbeKind::Udp(_)) {
+            problems.push(format!("backends are not probed until {key} is corrected"));
+            return (None, problems);
+        }
+        problems.push(format!("the probe only connects until {key} is corrected"));
+        probe.kind = ProbeKind::Tcp(Exchange::default());
+    }
+    (Some(probe), problems)
+}
+
+fn is_option(key: &str) -> bool {
+    let mut options = [COMMON, EXCHANGE, HTTP, GRPC].into_iter().flatten();
+    options.any(|option| option.eq_ignore_ascii_case(key))
+}
+
+fn misspelt(key: &str, known: &[&'static str]) -> Option<&'static str> {
+    let near = |option: &&str| {
+        option.len().abs_diff(key.len()) <= 1 && strsim::osa_distance(option, key) <= 1
+    };
+    known.iter().copied().find(near)
+}
+
+/// Quotes the start of what was typed, on one line.
+fn shown(text: &str) -> String {
+    let mut characters = text.chars();
+    let mut shown = String::from('`');
+    for character in characters.by_ref().take(60) {
+        if character.is_control() {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+        + if characters.next().is_some() {
+            "...`"
+        } else {
+            "`"
+        }
+}
+
+/// A probe whose TLS options may still arrive in any order.
+struct Draft {
+    probe: Probe,
+    encrypted: bool,
+    tls: Tls,
+    statuses_given: bool,
+}
+
+impl Draft {
+    fn new(name: &str) -> Option<Self> {
+        let kind = match name {
+            "tcp" => ProbeKind::Tcp(Exchange::default()),
+            "udp" => ProbeKind::Udp(Exchange::default()),
+            "http" | "https" => ProbeKind::Http(HttpProbe::default()),
+            "grpc" => ProbeKind::Grpc {
+                service: String::new(),
+                tls: None,
+            },
+            _ => return None,
+        };
+        Some(Self {
+            probe: Probe::new(kind),
+            encrypted: name == "https",
+            tls: Tls::default(),
+            statuses_given: false,
+        })
+    }
+
+    fn options(&self) -> &'static [&'static str] {
+        match self.probe.kind {
+            ProbeKind::Tcp(_) | ProbeKind::Udp(_) => EXCHANGE,
+            ProbeKind::Http(_) => HTTP,
+            ProbeKind::Grpc { .. } => GRPC,
+        }
+    }
+
+    /// Applies one option, or says what was expected. A bare key has no value.
+    fn set(&mut self, key: &str, value: Option<&str>) -> Result<(), String> {
+        use ProbeKind::{Grpc, Http, Tcp, Udp};
+
+        let value = match value {
+            Some(value) => value,
+            None if matches!(key, "tls" | "verify") => "true",
+            None => return Err(format!("{key}=VALUE")),
+        };
+        match (key, &mut self.probe.kind) {
+            ("port", _) => self.probe.port = Some(values::number(value, 1..=u16::MAX)?),
+            ("interval", _) => self.probe.interval = values::interval(value)?,
+            ("timeout", _) => self.probe.timeout = values::timeout(value)?,
+            ("rise", _) => self.probe.rise = values::number(value, 1..=100)?,
+            ("fall", _) => self.probe.fall = values::number(value, 1..=100)?,
+            ("tls", _) => self.encrypted = values::choice(value, "true", "false")?,
+            ("scheme", _) => self.encrypted = values::choice(value, "https", "http")?,
+            ("verify", _) => self.tls.verify = values::choice(value, "true", "false")?,
+            ("server-name", _) => self.tls.server_name = Some(values::server_name(value)?),
+            ("send", Tcp(exchange) | Udp(exchange)) => exchange.send = values::bytes(value)?,
+            ("expect", Tcp(exchange) | Udp(exchange)) => exchange.expect = values::bytes(value)?,
+            ("service", Grpc { service, .. }) => *service = values::text(value)?,
+            ("path", Http(http)) => http.path = values::path(value)?,
+            ("host", Http(http)) => http.host = Some(values::host(value)?),
+            ("method", Http(http)) => http.method = values::method(value)?,
+            ("body", Http(http)) => http.body = values::bytes(value)?,
+            ("header", Http(http)) => match values::header(value)? {
+                (name, value) if name == "host" => http.host = Some(values::host(&value)?),
+                _ if http.headers.len() == MAX_HEADERS => {
+                    return Err(format!("at most {MAX_HEADERS} headers"));
+                }
+                header => http.headers.push(header),
+            },
+            ("status", Http(http)) => {
+                let statuses = values::statuses(value)?;
+                if !std::mem::replace(&mut self.statuses_given, true) {
+                    http.statuses.clear();
+                }
+                http.statuses.extend(statuses);
+            }
+            _ => return Err("an option of this kind of probe".into()),
+        }
+        Ok(())
+    }
+
+    fn finish(mut self, problems: &mut Vec<String>) -> Probe {
+        let (slot, host, switch) = match &mut self.probe.kind {
+            ProbeKind::Http(http) => (&mut http.tls, http.host.as_deref(), "scheme=https"),
+            ProbeKind::Grpc { tls, .. } => (tls, None, "tls=true"),
+            ProbeKind::Tcp(_) | ProbeKind::Udp(_) => return self.probe,
+        };
+        if self.encrypted {
+            let server_name = self.tls.server_name.or_else(|| values::name_of_host(host?));
+            *slot = Some(Tls {
+                server_name,
+                ..self.tls
+            });
+        } else if self.tls != Tls::default() {
+            problems.push(format!(
+                "`verify` and `server-name`: expected {switch} as well"
+            ));
+        }
+        self.probe
+    }
+}
