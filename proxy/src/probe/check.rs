@@ -1,0 +1,63 @@
+//! One attempt at one target, on a connection of its own so that no pool hides a dead backend.
+
+use std::{net::SocketAddr, time::Duration};
+
+use futures::FutureExt;
+use socket2::SockRef;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
+
+use super::{
+    exchange,
+    failure::{Cause, Outcome},
+    request, tls,
+};
+use crate::model::{ProbeKind, ProbeTarget};
+
+/// The most that is read of any reply.
+pub const MAX_REPLY: usize = 16 * 1024;
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
+
+pub async fn run(target: &ProbeTarget) -> Outcome {
+    let timeout = target.probe.timeout;
+    // Boxed, so that a target between probes holds no buffers.
+    let outcome = tokio::time::timeout(timeout, attempt(target).boxed()).await;
+    outcome.map_err(|_| Cause::Timeout.because(format!("no passing answer within {timeout:?}")))?
+}
+
+async fn attempt(target: &ProbeTarget) -> Outcome {
+    let address = target.address;
+    match &target.probe.kind {
+        ProbeKind::Tcp(wanted) => exchange::tcp(connect(address).await?, wanted).await,
+        ProbeKind::Udp(wanted) => exchange::udp(address, wanted).await,
+        ProbeKind::Http(probe) => {
+            let stream = connect(address).await?;
+            let Some(tls) = &probe.tls else {
+                return request::http(stream, address, probe).await;
+            };
+            let stream = tls::handshake(stream, address.ip(), tls, b"http/1.1").await?;
+            request::http(stream, address, probe).await
+        }
+        ProbeKind::Grpc { service, tls } => {
+            let stream = connect(address).await?;
+            let Some(tls) = tls else {
+                return request::grpc(stream, address, service, None).await;
+            };
+            let stream = tls::handshake(stream, address.ip(), tls, b"h2").await?;
+            request::grpc(stream, address, service, Some(tls)).await
+        }
+    }
+}
+
+async fn connect(address: SocketAddr) -> Outcome<TcpStream> {
+    let stream = TcpStream::connect(address).await?;
+    // Ending with a reset leaves no TIME_WAIT socket and frees the conntrack entry in seconds.
+    SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}

@@ -1,0 +1,83 @@
+//! What all probes together may cost the node.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter, clock::Clock};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::{
+    sync::{Mutex, Semaphore, SemaphorePermit},
+    time::{Instant, sleep},
+};
+
+const PER_SECOND: NonZeroU32 = NonZeroU32::new(2500).unwrap();
+const BURST: NonZeroU32 = NonZeroU32::new(250).unwrap();
+const MAX_IN_FLIGHT: u64 = 16_384;
+/// Waking the process costs more than a probe does, so probes that are due together start together.
+const BATCH: Duration = Duration::from_millis(25);
+
+pub struct Limits {
+    /// Locked so that waiters queue in order, instead of all waking for each free place.
+    rate: Mutex<DefaultDirectRateLimiter>,
+    sockets: Semaphore,
+    complaints: DefaultDirectRateLimiter,
+    epoch: Instant,
+}
+
+impl Limits {
+    /// Leaves half of the process's descriptors to its other work.
+    pub fn for_process() -> Self {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+        let wanted = hard.min(2 * MAX_IN_FLIGHT);
+        let raised = wanted > soft && setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).is_ok();
+        let descriptors = if raised { wanted } else { soft };
+        let sockets = (descriptors / 2).clamp(1, MAX_IN_FLIGHT) as usize;
+        Self::new(Quota::per_second(PER_SECOND).allow_burst(BURST), sockets)
+    }
+
+    fn new(quota: Quota, sockets: usize) -> Self {
+        Self {
+            rate: Mutex::new(RateLimiter::direct(quota)),
+            sockets: Semaphore::new(sockets),
+            complaints: RateLimiter::direct(Quota::per_minute(NonZeroU32::MIN)),
+            epoch: Instant::now(),
+        }
+    }
+
+    /// Waits until a probe may start. The permit stands for its socket.
+    pub async fn admit(&self) -> Option<SemaphorePermit<'_>> {
+        let permit = self.sockets.acquire().await.ok();
+        let rate = self.rate.lock().await;
+        while let Err(refusal) = rate.check() {
+            sleep(refusal.wait_time_from(rate.clock().now()).max(BATCH)).await;
+        }
+        permit
+    }
+
+    /// The start of the first batch at or after `due`.
+    pub fn batched(&self, due: Instant) -> Instant {
+        let late = due.duration_since(self.epoch).as_nanos() % BATCH.as_nanos();
+        due + BATCH - Duration::from_nanos(late as u64)
+    }
+
+    /// A shortage on the node hits every target at once; one line a minute says enough.
+    pub fn may_complain(&self) -> bool {
+        self.complaints.check().is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_probe_waits_for_a_socket_and_for_the_rate() {
+        let limits = Limits::new(Quota::per_hour(NonZeroU32::new(2).unwrap()), 1);
+        let first = limits.admit().await;
+        assert!(limits.admit().now_or_never().is_none(), "no socket is free");
+        drop(first);
+        assert!(limits.admit().now_or_never().is_some());
+        assert!(limits.admit().now_or_never().is_none(), "the rate is spent");
+    }
+}

@@ -1,0 +1,133 @@
+//! HTTP and gRPC probes.
+
+use std::{net::SocketAddr, pin::pin};
+
+use bytes::{BufMut, Bytes};
+use http::{HeaderMap, HeaderValue, Request, Response, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{
+    body::Incoming,
+    client::conn::{http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prost::Message;
+use tonic_health::pb::{
+    HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus,
+};
+
+use super::{
+    check::{MAX_REPLY, Stream},
+    failure::{Cause, Outcome},
+};
+use crate::model::{HttpProbe, Tls};
+
+const USER_AGENT: &str = concat!("portway-probe/", env!("CARGO_PKG_VERSION"));
+
+/// Judges the status alone: the body is not read and a redirect is not followed.
+pub async fn http(stream: impl Stream, address: SocketAddr, probe: &HttpProbe) -> Outcome {
+    let host = probe.host.clone().unwrap_or_else(|| address.to_string());
+    let mut request = Request::builder()
+        .method(probe.method.as_str())
+        .uri(&probe.path)
+        .header(header::HOST, host)
+        .header(header::CONNECTION, "close");
+    for (name, value) in &probe.headers {
+        request = request.header(name, value);
+    }
+    let mut request = request.body(Full::new(Bytes::from(probe.body.clone())))?;
+    for (name, value) in [(header::USER_AGENT, USER_AGENT), (header::ACCEPT, "*/*")] {
+        request
+            .headers_mut()
+            .entry(name)
+            .or_insert(HeaderValue::from_static(value));
+    }
+
+    let mut builder = http1::Builder::new();
+    builder.max_buf_size(MAX_REPLY);
+    let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+    let response = drive(connection, sender.send_request(request)).await?;
+    let status = response.status().as_u16();
+    if !probe.statuses.iter().any(|range| range.contains(&status)) {
+        return Err(Cause::Reply.because(format!("HTTP status {status}")));
+    }
+    Ok(())
+}
+
+/// Calls `Check` of the standard health service.
+pub async fn grpc(
+    stream: impl Stream,
+    address: SocketAddr,
+    service: &str,
+    tls: Option<&Tls>,
+) -> Outcome {
+    let message = HealthCheckRequest {
+        service: service.into(),
+    }
+    .encode_to_vec();
+    let mut frame = vec![0];
+    frame.put_u32(message.len() as u32);
+    frame.extend(message);
+
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let authority = match tls.and_then(|tls| tls.server_name.as_ref()) {
+        Some(name) if !name.contains(':') => format!("{name}:{}", address.port()),
+        _ => address.to_string(),
+    };
+    let request = Request::post(format!(
+        "{scheme}://{authority}/grpc.health.v1.Health/Check"
+    ))
+    .header(header::CONTENT_TYPE, "application/grpc")
+    .header(header::TE, "trailers")
+    .header(header::USER_AGENT, USER_AGENT)
+    .body(Full::new(Bytes::from(frame)))?;
+
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder
+        .initial_stream_window_size(MAX_REPLY as u32)
+        .max_header_list_size(MAX_REPLY as u32);
+    let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+    let call = async { serving(sender.send_request(request).await?).await };
+    drive(connection, call).await
+}
+
+async fn serving(response: Response<Incoming>) -> Outcome {
+    let not_grpc = || Cause::Protocol.because("the reply is not a gRPC health status");
+    let (head, body) = response.into_parts();
+    let body = Limited::new(body, MAX_REPLY).collect().await;
+    let body = body.map_err(|_| not_grpc())?;
+    let code = |headers: &HeaderMap| {
+        headers
+            .get("grpc-status")?
+            .to_str()
+            .ok()?
+            .parse::<u8>()
+            .ok()
+    };
+    match code(body.trailers().unwrap_or(&head.headers)).ok_or_else(not_grpc)? {
+        0 => {}
+        5 => return Err(Cause::Reply.because("the gRPC server does not know the service")),
+        12 => return Err(Cause::Reply.because("the gRPC server has no health service")),
+        code => return Err(Cause::Reply.because(format!("gRPC status {code}"))),
+    }
+    let frame = body.to_bytes();
+    let Some(([0, ..], message)) = frame.split_first_chunk::<5>() else {
+        return Err(not_grpc());
+    };
+    match HealthCheckResponse::decode(message)
+        .map_err(|_| not_grpc())?
+        .status()
+    {
+        ServingStatus::Serving => Ok(()),
+        other => Err(Cause::Reply.because(format!("gRPC health {}", other.as_str_name()))),
+    }
+}
+
+/// Runs a connection for as long as a call needs it. If it breaks, the call says so.
+async fn drive<T>(connection: impl Future, call: impl Future<Output = T>) -> T {
+    let mut call = pin!(call);
+    tokio::select! {
+        result = &mut call => return result,
+        _ = connection => {}
+    }
+    call.await
+}

@@ -1,0 +1,119 @@
+//! TLS for probes: unverified as in kubelet, or checked against the system's roots.
+
+use std::{
+    net::IpAddr,
+    sync::{Arc, LazyLock},
+};
+
+use rustls::{
+    ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    client::{
+        Resumption,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::{CryptoProvider, ring},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
+use tokio::{net::TcpStream, sync::OnceCell};
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+use super::failure::{Cause, Failure, Outcome};
+use crate::model::Tls;
+
+#[allow(
+    deprecated,
+    reason = "a probe has no secret that needs post-quantum key exchange"
+)]
+pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(ring::default_provider()));
+
+pub async fn handshake(
+    stream: TcpStream,
+    address: IpAddr,
+    tls: &Tls,
+    alpn: &[u8],
+) -> Outcome<TlsStream<TcpStream>> {
+    let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()
+        .map_err(local)?;
+    let builder = if tls.verify {
+        builder.with_root_certificates(roots().await?)
+    } else {
+        builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(AnyServer))
+    };
+    let mut config = builder.with_no_client_auth();
+    config.alpn_protocols = vec![alpn.into()];
+    config.resumption = Resumption::disabled();
+    let name = match &tls.server_name {
+        Some(name) => ServerName::try_from(name.clone()).map_err(local)?,
+        None => address.into(),
+    };
+    Ok(TlsConnector::from(Arc::new(config))
+        .connect(name, stream)
+        .await?)
+}
+
+fn local(error: impl ToString) -> Failure {
+    Cause::Local.because(error.to_string())
+}
+
+/// Read once, on first use.
+async fn roots() -> Outcome<Arc<RootCertStore>> {
+    static ROOTS: OnceCell<Arc<RootCertStore>> = OnceCell::const_new();
+    let load = || async {
+        let found = tokio::task::spawn_blocking(rustls_native_certs::load_native_certs);
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(found.await.map_err(local)?.certs);
+        if roots.is_empty() {
+            return Err(local(
+                "verify=true finds no root certificates; set SSL_CERT_FILE",
+            ));
+        }
+        Ok(Arc::new(roots))
+    };
+    ROOTS.get_or_try_init(load).await.cloned()
+}
+
+/// Checks no signature either: without a trusted certificate one proves nothing, and checking
+/// would fail the old certificate formats that such servers often have.
+#[derive(Debug)]
+struct AnyServer;
+
+impl ServerCertVerifier for AnyServer {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER
+            .signature_verification_algorithms
+            .supported_schemes()
+    }
+}
