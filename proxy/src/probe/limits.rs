@@ -9,6 +9,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::failure::Failure;
+
 const PER_SECOND: NonZeroU32 = NonZeroU32::new(2500).unwrap();
 const BURST: NonZeroU32 = NonZeroU32::new(250).unwrap();
 const MAX_IN_FLIGHT: u64 = 16_384;
@@ -60,8 +62,11 @@ impl Limits {
     }
 
     /// A shortage on the node hits every target at once; one line a minute says enough.
-    pub fn may_complain(&self) -> bool {
-        self.complaints.check().is_ok()
+    pub fn complain(&self, failure: &Failure) {
+        if self.complaints.check().is_ok() {
+            let error = &failure.detail;
+            tracing::warn!(error, "this node cannot probe; verdicts stay as they are");
+        }
     }
 }
 

@@ -23,11 +23,7 @@ pub(super) async fn run(target: ProbeTarget, shared: Arc<Shared>) {
         meter.count(cause);
         let first = streak.passing.is_none();
         match outcome {
-            Err(failure) if failure.cause == Cause::Local => {
-                if shared.limits.may_complain() {
-                    tracing::warn!(%backend, kind, error = %failure.detail, "this node cannot probe; verdicts stay as they are");
-                }
-            }
+            Err(failure) if failure.cause == Cause::Local => shared.limits.complain(&failure),
             outcome if streak.turns(outcome.is_ok(), &target.probe) => {
                 meter.turn(cause);
                 let verdict = match outcome {
