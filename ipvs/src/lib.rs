@@ -1,1 +1,19 @@
-//! A typed, batched, async client for Linux IPVS over generic netlink.
+#![doc = include_str!("../README.md")]
+#![warn(missing_docs)]
+
+mod client;
+mod codec;
+mod error;
+mod request;
+mod scheduler;
+mod server;
+mod service;
+mod system;
+
+pub use client::Client;
+pub use error::Error;
+pub use request::Request;
+pub use scheduler::{InvalidScheduler, Scheduler};
+pub use server::{Forwarding, RealServer, ServerEntry};
+pub use service::{Family, Flags, Persistence, Protocol, ServiceEntry, ServiceId, VirtualServer};
+pub use system::{Info, Stats, Timeouts};
