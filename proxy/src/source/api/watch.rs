@@ -1,0 +1,274 @@
+//! One kind's list and watch, turned into updates.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::StreamExt;
+use kube::{
+    Client,
+    runtime::watcher::{self, Error, Event},
+};
+use tokio::sync::mpsc::Sender;
+
+use super::{
+    Api, Retry,
+    contact::Contacts,
+    item::{Item, Location},
+};
+use crate::{
+    model::{Collection, Kind, Object, ObjectKey, Update},
+    source::wire::{Decoded, Wire},
+};
+
+#[derive(Clone, Copy)]
+pub struct Timeouts {
+    /// The server ends each watch after this many seconds. One that outlives that by 5 s is dead.
+    pub watch_seconds: u32,
+    /// For the server to accept a watch, or to answer a question about one object.
+    pub answer: Duration,
+    /// For one page of a list.
+    pub page: Duration,
+    /// Between looks for ServiceImports where they are not served.
+    pub poll: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            watch_seconds: 30,
+            answer: Duration::from_secs(10),
+            page: Duration::from_secs(60),
+            poll: Duration::from_secs(4),
+        }
+    }
+}
+
+pub struct Watch {
+    pub client: Client,
+    pub timeouts: Timeouts,
+    pub retry: Retry,
+    kind: Kind,
+    contacts: Arc<Contacts>,
+    updates: Sender<Update>,
+}
+
+/// The server's word that a kind is not there for us, as opposed to an outage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    NotServed,
+    Forbidden,
+}
+
+impl Refusal {
+    pub fn of(code: Option<u16>) -> Option<Self> {
+        match code? {
+            403 => Some(Self::Forbidden),
+            404 => Some(Self::NotServed),
+            _ => None,
+        }
+    }
+}
+
+/// A list in the making. Nothing of it is sent until it is whole.
+#[derive(Default)]
+pub struct Listing {
+    objects: Vec<Object>,
+    unreadable: Vec<ObjectKey>,
+}
+
+impl Watch {
+    pub fn new(api: &Api, kind: Kind, updates: Sender<Update>) -> Self {
+        Self {
+            client: api.contacts.observe(&api.client, kind, api.timeouts.answer),
+            timeouts: api.timeouts,
+            retry: Retry::default(),
+            kind,
+            contacts: api.contacts.clone(),
+            updates,
+        }
+    }
+
+    /// For the kinds that every cluster has, where a refusal is an outage like any other.
+    pub async fn run<W: Wire>(mut self, location: Location) {
+        loop {
+            let refusal = self.follow::<W>(location).await;
+            tracing::error!("{}", explain(refusal, location));
+            self.retry.wait().await;
+        }
+    }
+
+    /// Lists and watches through outages, until the server refuses.
+    pub async fn follow<W: Wire>(&mut self, location: Location) -> Refusal {
+        let api = kube::Api::<Item<W>>::all_with(self.client.clone(), &location);
+        let config = watcher::Config::default().timeout(self.timeouts.watch_seconds);
+        let start = || watcher::watcher(api.clone(), config.clone()).boxed();
+        let mut events = start();
+        let mut listing = None;
+        let mut failing = false;
+        loop {
+            // The watcher bounds the wait for an event, but not the wait for a page.
+            let event = match listing {
+                Some(_) => tokio::time::timeout(self.timeouts.page, events.next())
+                    .await
+                    .ok()
+                    .flatten(),
+                None => events.next().await,
+            };
+            let error = match event {
+                Some(Ok(event)) => {
+                    if !matches!(event, Event::Init) && std::mem::take(&mut failing) {
+                        tracing::info!("receiving {} again", location.plural);
+                    }
+                    self.handle(event, &mut listing).await;
+                    continue;
+                }
+                Some(Err(error)) => Some(error),
+                None => None,
+            };
+            let code = error.as_ref().and_then(status_code);
+            if let Some(refusal) = Refusal::of(code) {
+                return refusal;
+            }
+            if code == Some(410) {
+                tracing::info!(
+                    "the watch of {} has expired; listing them again",
+                    location.plural
+                );
+            } else {
+                let cause = error
+                    .as_ref()
+                    .map_or("the list stalled".to_owned(), |error| describe(error));
+                tracing::warn!(
+                    "cannot watch {}; keeping the last known state: {cause}",
+                    location.plural
+                );
+                failing = true;
+            }
+            if error.as_ref().is_none_or(needs_new_list) {
+                events = start();
+            }
+            listing = None;
+            self.retry.wait().await;
+        }
+    }
+
+    async fn handle<W>(&self, event: Event<Item<W>>, listing: &mut Option<Listing>) {
+        let update = match event {
+            Event::Init => return *listing = Some(Listing::default()),
+            Event::InitApply(item) => {
+                let listing = listing.get_or_insert_default();
+                return match item.decoded {
+                    Decoded::Object(object) => listing.objects.push(object),
+                    Decoded::Skipped(_) => {}
+                    Decoded::Unreadable { key, cause } => {
+                        self.log_unreadable(key.as_ref(), &cause);
+                        listing.unreadable.extend(key);
+                    }
+                };
+            }
+            Event::InitDone => {
+                self.contacts.set(self.kind, Some(Instant::now()));
+                return self.replace(listing.take().unwrap_or_default()).await;
+            }
+            Event::Apply(item) => match item.decoded {
+                Decoded::Object(object) => Update::Apply(object),
+                Decoded::Skipped(key) => Update::Delete(key),
+                Decoded::Unreadable { key, cause } => {
+                    return self.log_unreadable(key.as_ref(), &cause);
+                }
+            },
+            Event::Delete(item) => match item.decoded {
+                Decoded::Object(object) => Update::Delete(object.key().clone()),
+                Decoded::Skipped(key) | Decoded::Unreadable { key: Some(key), .. } => {
+                    Update::Delete(key)
+                }
+                Decoded::Unreadable { key: None, cause } => {
+                    return self.log_unreadable(None, &cause);
+                }
+            },
+        };
+        self.contacts.set(self.kind, Some(Instant::now()));
+        self.send(update).await;
+    }
+
+    pub async fn replace(&self, listing: Listing) {
+        tracing::debug!(
+            "listed {} objects of kind {}",
+            listing.objects.len(),
+            self.kind
+        );
+        self.send(Update::Replace {
+            collection: Collection::Api(self.kind),
+            objects: listing.objects,
+            unreadable: listing.unreadable,
+            complete: true,
+        })
+        .await;
+    }
+
+    async fn send(&self, update: Update) {
+        // `Api::watch` ends this task once nobody listens.
+        let _ = self.updates.send(update).await;
+    }
+
+    fn log_unreadable(&self, key: Option<&ObjectKey>, cause: &str) {
+        match key {
+            Some(key) => tracing::warn!(
+                "cannot read {} {key}; keeping its last good state: {cause}",
+                self.kind
+            ),
+            None => tracing::warn!("skipping an unreadable {}: {cause}", self.kind),
+        }
+    }
+}
+
+pub fn status_code(error: &Error) -> Option<u16> {
+    match error {
+        Error::InitialListFailed(kube::Error::Api(status))
+        | Error::WatchStartFailed(kube::Error::Api(status))
+        | Error::WatchError(status) => Some(status.code),
+        _ => None,
+    }
+}
+
+/// The cases where kube's watcher would resume from a version that cannot be right.
+fn needs_new_list(error: &Error) -> bool {
+    match error {
+        // An event that did not parse is lost.
+        Error::WatchFailed(kube::Error::Api(_) | kube::Error::SerdeError(_)) => true,
+        // Our version is too old, or too new because etcd was restored.
+        Error::WatchStartFailed(kube::Error::Api(status)) | Error::WatchError(status) => {
+            status.code == 410 || status.message.contains("Too large resource version")
+        }
+        _ => false,
+    }
+}
+
+/// The innermost cause; kube's outer ones repeat it or hide it.
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.last().unwrap_or(error).to_string()
+}
+
+pub fn explain(refusal: Refusal, location: Location) -> String {
+    let Location {
+        group,
+        version,
+        plural,
+    } = location;
+    match refusal {
+        Refusal::Forbidden => format!(
+            "the API server forbids reading {plural}; allow `list` and `watch` on them, as the \
+             ClusterRole in deploy/portway.yaml does"
+        ),
+        Refusal::NotServed if group.is_empty() => format!(
+            "the server has no {plural}, so it is no Kubernetes API server; check --kubeconfig and --master"
+        ),
+        Refusal::NotServed => format!(
+            "the API server does not serve {group}/{version}, so no Service has backends; upgrade \
+             the cluster to Kubernetes 1.21 or later, or enable that API in its --runtime-config"
+        ),
+    }
+}
