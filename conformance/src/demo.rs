@@ -1,0 +1,60 @@
+//! The demonstration: portway on a file, with no cluster.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::lab::checkout;
+use crate::net::{CLUSTER_CIDR, LAN, Network, Node, VIP_CIDR};
+use crate::traffic::{Dial, Front};
+
+const MANIFEST: &str = "examples/demo.yaml";
+
+pub fn run(logs: &Path) -> Result<()> {
+    let network = Network::new()?;
+    let (node, pod) = (network.node(Node::A), network.pod(Node::A)?);
+    // The addresses that the manifest names.
+    let (outside, address) = (network.outside()?, LAN.nth(2 * 256 + 70));
+    outside.add_addresses("eth0", address, LAN)?;
+    let backends = [
+        outside.serve_on("first", address, 30362)?,
+        outside.serve_on("second", address, 30363)?,
+    ];
+
+    println!(
+        "\n$ cat {MANIFEST}\n{}",
+        std::fs::read_to_string(checkout(MANIFEST))?
+    );
+    let cluster_cidr = format!("--cluster-cidr={}", CLUSTER_CIDR.v4);
+    let flags = [
+        "--manifests",
+        MANIFEST,
+        &cluster_cidr,
+        "--conntrack-max-per-core=0",
+        "--oom-score-adj=0",
+    ];
+    println!("$ portway {} &", flags.join(" "));
+    let portway = node.spawn(
+        Command::new("portway")
+            .args(flags)
+            .current_dir(checkout(".")),
+        &logs.join("portway.log"),
+    )?;
+
+    let front = Front::new([VIP_CIDR.nth(1).v4], 6379).tcp();
+    pod.reaches(&front, &[&backends[0], &backends[1]])
+        .inspect_err(|_| print!("{}", portway.log()))?;
+    println!("\nA pod at {} connects four times:", pod.ips.v4);
+    for target in front.targets()?.repeat(4) {
+        let reply = pod.ask(target, Dial::default())?;
+        println!(
+            "  {} is answered by {}, which sees the client as {}",
+            target.address,
+            reply.local,
+            reply.source.ip()
+        );
+    }
+    print!("\n$ ipvsadm -Ln\n{}", node.run(&["ipvsadm", "-Ln"])?);
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! Runs the lab in up to three stages, each the same program started again.
+//!
+//! 1. Outside: enters namespaces with no link to anything.
+//! 2. Sealed: starts the control plane, then does the work or boots the guest.
+//! 3. Guest: does the work on a kernel that has IPVS.
+
+pub mod control_plane;
+mod guest;
+mod runner;
+mod script;
+mod seal;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+
+use crate::scenarios::{self, Scenario};
+use crate::world::Kind;
+use control_plane::ControlPlane;
+
+const STAGE: &str = "PORTWAY_LAB_STAGE";
+
+/// Judges a service proxy by real packets. Start it through hack/test, which fetches what it needs.
+#[derive(Parser)]
+pub struct Options {
+    /// Run the scenarios whose names contain one of these
+    names: Vec<String>,
+    /// Run every scenario
+    #[arg(long, conflicts_with = "names")]
+    all: bool,
+    /// Print the names and run nothing
+    #[arg(long)]
+    list: bool,
+    /// The proxy under test
+    #[arg(long, value_enum, default_value = "portway")]
+    proxy: Kind,
+    /// Leave out the scenarios that only portway can pass
+    #[arg(long)]
+    common: bool,
+    /// Run this shell script in a world, in place of scenarios
+    #[arg(long, value_name = "FILE")]
+    script: Option<PathBuf>,
+    /// Start no proxies for the script
+    #[arg(long, requires = "script")]
+    bare: bool,
+    /// Run the demonstration, in place of scenarios
+    #[arg(long, hide = true)]
+    demo: bool,
+    /// Scenarios at a time in the shared world
+    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..))]
+    jobs: u8,
+    /// Worlds at a time, each with an API server
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    worlds: u8,
+    /// How long to wait for something that should happen
+    #[arg(long, value_name = "SECONDS", default_value_t = 45)]
+    patience: u64,
+    /// Print no logs or kernel state on failure
+    #[arg(long)]
+    brief: bool,
+    /// Where the run's logs go, in a folder `latest` that is replaced
+    #[arg(long, hide = true, default_value = "target/lab")]
+    logs: PathBuf,
+    /// A prepared kernel to boot
+    #[arg(long, hide = true)]
+    guest: Option<PathBuf>,
+    /// Where the emulator's firmware is, if it is not installed
+    #[arg(long, hide = true, value_delimiter = ':')]
+    firmware: Vec<PathBuf>,
+}
+
+/// A file of the checkout, such as `examples/demo.yaml`.
+pub fn checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+impl Options {
+    fn run_directory(&self) -> Result<PathBuf> {
+        Ok(std::path::absolute(&self.logs)?.join("latest"))
+    }
+
+    fn selection(&self) -> Result<Vec<Scenario>> {
+        if self.demo || self.script.is_some() {
+            return Ok(Vec::new());
+        }
+        let mut all = scenarios::all();
+        for name in &self.names {
+            ensure!(
+                all.iter().any(|scenario| scenario.name.contains(name)),
+                "no scenario is named like {name:?}; see --list"
+            );
+        }
+        all.retain(|scenario| {
+            self.names.is_empty() || self.names.iter().any(|name| scenario.name.contains(name))
+        });
+        all.retain(|scenario| {
+            scenario.applies_to(self.proxy) && !(self.common && scenario.portway_only)
+        });
+        ensure!(
+            !all.is_empty(),
+            "none of these scenarios applies to that proxy"
+        );
+        Ok(all)
+    }
+
+    /// How many worlds run at a time.
+    fn lanes(&self, scenarios: &[Scenario]) -> u16 {
+        let own = scenarios
+            .iter()
+            .filter(|scenario| scenario.own_world)
+            .count();
+        let worlds = own + usize::from(own < scenarios.len());
+        // An API server takes longer to start than a few scenarios take to run.
+        worlds.div_ceil(4).clamp(1, self.worlds.into()) as u16
+    }
+}
+
+/// Returns whether everything passed.
+pub fn run(options: &Options) -> Result<bool> {
+    let scenarios = options.selection()?;
+    if options.list {
+        scenarios
+            .iter()
+            .for_each(|scenario| println!("{}", scenario.name));
+        return Ok(true);
+    }
+    crate::wait::set_patience(Duration::from_secs(options.patience));
+    let directory = options.run_directory()?;
+    match env::var(STAGE).as_deref() {
+        Ok("guest") => {
+            let passed = work(options, &scenarios, guest::HOST)?;
+            guest::record(&directory, passed)?;
+            Ok(passed)
+        }
+        Ok("sealed") => {
+            seal::furnish()?;
+            let with_controllers = scenarios.iter().any(|scenario| scenario.controller_manager);
+            let start =
+                || ControlPlane::start(&directory, options.lanes(&scenarios), with_controllers);
+            let _control_plane = (!options.demo).then(start).transpose()?;
+            match &options.guest {
+                Some(kernel) => guest::boot(kernel, &options.firmware, &directory),
+                None => work(options, &scenarios, crate::net::Pair::LOOPBACK.v4),
+            }
+        }
+        _ => {
+            if directory.exists() {
+                fs::remove_dir_all(&directory)?;
+            }
+            fs::create_dir_all(&directory)?;
+            seal::enter(&directory)
+        }
+    }
+}
+
+fn work(options: &Options, scenarios: &[Scenario], api_host: std::net::IpAddr) -> Result<bool> {
+    seal::prepare_kernel(options.proxy)?;
+    let directory = options.run_directory()?;
+    let connect = |lane| control_plane::connect(&directory, api_host, lane);
+    if options.demo {
+        crate::demo::run(&directory).map(|()| true)
+    } else if let Some(script) = &options.script {
+        script::run(script, options, &connect(0)?, &directory)
+    } else {
+        runner::run(scenarios, options, &directory, connect)
+    }
+}

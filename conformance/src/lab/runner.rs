@@ -1,0 +1,119 @@
+//! Spreads the scenarios over worlds and reports on them.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+
+use super::Options;
+use crate::cluster::Api;
+use crate::scenarios::Scenario;
+use crate::wait::{in_parallel, lock};
+use crate::world::{Case, World};
+
+struct Run<'a> {
+    options: &'a Options,
+    directory: &'a Path,
+    passed: Mutex<BTreeMap<&'a str, bool>>,
+}
+
+/// The first lane runs the shared world; then all lanes take the scenarios that need their own.
+pub fn run(
+    scenarios: &[Scenario],
+    options: &Options,
+    directory: &Path,
+    connect: impl Fn(u16) -> Result<Api> + Sync,
+) -> Result<bool> {
+    let run = Run {
+        options,
+        directory,
+        passed: Mutex::default(),
+    };
+    let (own, shared): (Vec<_>, Vec<_>) = scenarios
+        .iter()
+        .enumerate()
+        .partition(|(_, scenario)| scenario.own_world);
+    let own = Mutex::new(own.into_iter());
+    println!(
+        "Running {} scenarios; logs are in {}",
+        scenarios.len(),
+        directory.display()
+    );
+
+    in_parallel(0..options.lanes(scenarios), |lane| {
+        let api = connect(lane)?;
+        if lane == 0 && !shared.is_empty() {
+            let world = World::new(&api, options.proxy, &directory.join("shared"))?;
+            world.start_proxies(&[])?;
+            let queue = Mutex::new(shared.iter().copied());
+            in_parallel(0..options.jobs, |_| {
+                drain(&queue, |(number, scenario)| {
+                    run.judge(&world, number, scenario)
+                })
+            })?;
+        }
+        drain(&own, |(number, scenario)| {
+            let world = World::new(
+                &api,
+                options.proxy,
+                &directory.join(scenario.name.replace("::", ".")),
+            )?;
+            run.judge(&world, number, scenario)
+        })
+    })?;
+    run.summarise()
+}
+
+fn drain<T>(
+    queue: &Mutex<impl Iterator<Item = T>>,
+    job: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    std::iter::from_fn(|| lock(queue).next()).try_for_each(job)
+}
+
+impl<'a> Run<'a> {
+    fn judge(&self, world: &World, number: usize, scenario: &'a Scenario) -> Result<()> {
+        let (name, start) = (scenario.name.as_str(), Instant::now());
+        let case = Case::new(world, &format!("case-{number}"))?;
+        let result = catch_unwind(AssertUnwindSafe(|| (scenario.run)(&case)))
+            .unwrap_or_else(|_| Err(anyhow!("panicked")));
+        let seconds = start.elapsed().as_secs_f32();
+        match &result {
+            Ok(()) => println!("ok      {name} ({seconds:.1} s)"),
+            Err(error) => {
+                let evidence = world
+                    .evidence(&name.replace("::", "."))
+                    .unwrap_or_else(|error| format!("{error:#}\n"));
+                let evidence = if self.options.brief { "" } else { &evidence };
+                print!(
+                    "FAILED  {name} ({seconds:.1} s, namespace {})\n        {error:#}\n{evidence}",
+                    case.namespace
+                );
+            }
+        }
+        lock(&self.passed).insert(name, result.is_ok());
+        Ok(())
+    }
+
+    fn summarise(&self) -> Result<bool> {
+        let results = lock(&self.passed);
+        fs::write(
+            self.directory.join("results.json"),
+            serde_json::to_string_pretty(&*results)?,
+        )?;
+        let failed: Vec<_> = results.iter().filter(|(_, passed)| !**passed).collect();
+        for (name, _) in &failed {
+            println!("failed: {name}");
+        }
+        println!(
+            "{} passed, {} failed",
+            results.len() - failed.len(),
+            failed.len()
+        );
+        Ok(failed.is_empty())
+    }
+}

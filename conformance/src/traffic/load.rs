@@ -1,0 +1,78 @@
+//! New connections in the background, to show that a change fails none.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::{Dial, Front, Replies, Reply};
+use crate::net::Host;
+
+const PAUSE: Duration = Duration::from_millis(20);
+
+pub struct Load {
+    stop: StopOnDrop,
+    thread: JoinHandle<(Vec<Reply>, Vec<String>)>,
+}
+
+struct StopOnDrop(Arc<AtomicBool>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Host {
+    /// Connects to the targets in turn, up to 50 times a second, until finished or dropped.
+    pub fn load(&self, front: &Front) -> Result<Load> {
+        let (host, targets) = (self.clone(), front.targets()?);
+        let stop = Arc::new(AtomicBool::new(false));
+        let stopped = stop.clone();
+        let thread = thread::spawn(move || {
+            let (mut replies, mut failures) = (Vec::new(), Vec::new());
+            for &target in targets.iter().cycle() {
+                match host.ask(target, Dial::default()) {
+                    Ok(reply) => replies.push(reply),
+                    Err(outcome) => failures.push(format!("{target}: {outcome}")),
+                }
+                if stopped.load(Ordering::Relaxed) {
+                    break;
+                }
+                thread::sleep(PAUSE);
+            }
+            (replies, failures)
+        });
+        Ok(Load {
+            stop: StopOnDrop(stop),
+            thread,
+        })
+    }
+}
+
+impl Load {
+    /// Stops, and returns the answers and a line for each failure.
+    pub fn finish(self) -> Result<(Replies, Vec<String>)> {
+        drop(self.stop);
+        let (replies, failures) = self
+            .thread
+            .join()
+            .map_err(|_| anyhow!("the load panicked"))?;
+        Ok((Replies(replies), failures))
+    }
+
+    /// Stops, and requires that every connection was answered.
+    pub fn lost_nothing(self) -> Result<Replies> {
+        let (replies, failures) = self.finish()?;
+        let total = replies.0.len() + failures.len();
+        ensure!(
+            failures.is_empty(),
+            "{} of {total} connections failed: {:.400}",
+            failures.len(),
+            failures.join("; ")
+        );
+        Ok(replies)
+    }
+}

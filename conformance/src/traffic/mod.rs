@@ -1,0 +1,17 @@
+//! Servers that say who they are, and clients that check who answered.
+
+mod checks;
+mod client;
+mod echo;
+mod front;
+mod http;
+mod load;
+mod relay;
+
+pub use checks::{Flows, Replies};
+pub use client::{Connection, Dial, Outcome, Reply};
+pub use echo::Backend;
+pub use front::{Front, Protocol, Target};
+pub use http::Response;
+pub use load::Load;
+pub use relay::Relay;

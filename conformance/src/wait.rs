@@ -1,0 +1,86 @@
+//! Waiting, and the runtime behind the lab's blocking interface.
+
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use tokio::runtime::{Builder, Runtime};
+
+static PATIENCE: OnceLock<Duration> = OnceLock::new();
+
+#[expect(clippy::expect_used, reason = "nothing can run without it")]
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build();
+    runtime.expect("starting the async runtime")
+});
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    RUNTIME.block_on(future)
+}
+
+pub fn set_patience(patience: Duration) {
+    let _ = PATIENCE.set(patience);
+}
+
+/// How long something that should happen may take. Generous, since only failures spend it.
+pub fn patience() -> Duration {
+    *PATIENCE.get().unwrap_or(&Duration::from_secs(45))
+}
+
+/// Repeats `check` until it passes, and gives its last error once patience runs out.
+pub fn eventually<T>(check: impl FnMut() -> Result<T>) -> Result<T> {
+    within(patience(), check)
+}
+
+pub fn within<T>(limit: Duration, mut check: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match check() {
+            Err(_) if start.elapsed() < limit => {
+                thread::sleep(
+                    (start.elapsed() / 4)
+                        .clamp(Duration::from_millis(30), Duration::from_millis(500)),
+                );
+            }
+            Err(error) => return Err(error.context(format!("still so after {limit:?}"))),
+            passed => return passed,
+        }
+    }
+}
+
+/// Requires `check` to pass again and again for the whole period.
+pub fn throughout<T>(period: Duration, mut check: impl FnMut() -> Result<T>) -> Result<()> {
+    let start = Instant::now();
+    while check().map(|_| start.elapsed() < period)? {
+        thread::sleep(Duration::from_millis(200));
+    }
+    Ok(())
+}
+
+/// Runs `job` on all items at once. Results keep the items' order.
+pub fn in_parallel<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    job: impl Fn(I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let job = &job;
+    thread::scope(|scope| {
+        let threads: Vec<_> = items
+            .into_iter()
+            .map(|item| scope.spawn(move || job(item)))
+            .collect();
+        let results: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
+        results
+            .into_iter()
+            .map(|result| result.map_err(|_| anyhow!("panicked"))?)
+            .collect()
+    })
+}
+
+/// One scenario's panic must not fail the others that share the lock.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

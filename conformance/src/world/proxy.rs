@@ -1,0 +1,173 @@
+//! Starting the proxy under test, or a neighbour for it.
+
+use std::ops::Deref;
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::World;
+use crate::net::{CLUSTER_CIDR, Host, LAN, Node, Pair, VIP_CIDR};
+use crate::process::Process;
+use crate::wait::eventually;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Kind {
+    Portway,
+    KubeProxyNftables,
+    KubeProxyIpvs,
+    KubeProxyIptables,
+}
+
+impl Kind {
+    pub fn program(self) -> &'static str {
+        if self == Self::Portway {
+            "portway"
+        } else {
+            "kube-proxy"
+        }
+    }
+
+    pub fn uses_ipvs(self) -> bool {
+        matches!(self, Self::Portway | Self::KubeProxyIpvs)
+    }
+
+    fn flags(self) -> Vec<String> {
+        match self {
+            Self::Portway => vec![
+                format!("--vip-cidrs={VIP_CIDR}"),
+                format!("--backend-cidrs={LAN}"),
+            ],
+            Self::KubeProxyNftables => vec!["--proxy-mode=nftables".to_owned()],
+            Self::KubeProxyIpvs => vec!["--proxy-mode=ipvs".to_owned()],
+            Self::KubeProxyIptables => vec!["--proxy-mode=iptables".to_owned()],
+        }
+    }
+}
+
+/// A proxy yet to be started. It can be started more than once, as a restart does.
+#[derive(Clone)]
+#[must_use]
+pub struct ProxySpec<'a> {
+    world: &'a World,
+    node: Node,
+    kind: Kind,
+    flags: Vec<String>,
+    omitted: Vec<String>,
+    environment: Vec<(String, String)>,
+}
+
+/// A started proxy. It runs until stopped or until its world ends.
+#[derive(Clone)]
+pub struct Proxy {
+    pub node: Node,
+    pub(super) host: Host,
+    pub(super) healthz_port: u16,
+    pub(super) process: Arc<Process>,
+}
+
+impl World {
+    /// The proxy under test, for one node.
+    pub fn proxy(&self, node: Node) -> ProxySpec<'_> {
+        ProxySpec {
+            world: self,
+            node,
+            kind: self.kind,
+            flags: Vec::new(),
+            omitted: Vec::new(),
+            environment: Vec::new(),
+        }
+    }
+
+    /// Starts the proxy under test on both nodes.
+    pub fn start_proxies(&self, flags: &[&str]) -> Result<[Proxy; 2]> {
+        Ok([
+            self.proxy(Node::A).flags(flags).start()?,
+            self.proxy(Node::B).flags(flags).start()?,
+        ])
+    }
+}
+
+impl ProxySpec<'_> {
+    pub fn kind(mut self, kind: Kind) -> Self {
+        self.kind = kind;
+        self
+    }
+
+    /// Adds arguments. One that names a default flag replaces it.
+    pub fn flags(mut self, flags: &[&str]) -> Self {
+        self.flags.extend(flags.iter().map(|&flag| flag.to_owned()));
+        self
+    }
+
+    /// Leaves out a default flag, such as `--cluster-cidr` or `--kubeconfig`.
+    pub fn without(mut self, flag: &str) -> Self {
+        self.omitted.push(flag.to_owned());
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.environment.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Starts the process and does not wait for it: traffic checks do that.
+    pub fn start(&self) -> Result<Proxy> {
+        let program = self.kind.program();
+        let mut defaults = vec![
+            format!("--kubeconfig={}", self.world.kubeconfig(program)?),
+            format!("--hostname-override={}", self.node.name()),
+            format!("--cluster-cidr={CLUSTER_CIDR}"),
+            // Neither can be set from inside a namespace.
+            "--conntrack-max-per-core=0".to_owned(),
+            "--oom-score-adj=0".to_owned(),
+        ];
+        defaults.extend(self.kind.flags());
+        defaults.retain(|default| {
+            !self
+                .flags
+                .iter()
+                .chain(&self.omitted)
+                .any(|flag| flag_name(flag) == flag_name(default))
+        });
+
+        let mut command = Command::new(program);
+        command
+            .args(defaults)
+            .args(&self.flags)
+            .envs(self.environment.iter().cloned());
+        let name = format!("{program}-{}", self.node.name());
+        let process = self
+            .world
+            .spawn_command(self.world.node(self.node), &name, &mut command)?;
+        let companion = self.flags.iter().any(|flag| flag == "--companion");
+        Ok(self
+            .world
+            .adopt(self.node, if companion { 10266 } else { 10256 }, process))
+    }
+}
+
+fn flag_name(flag: &str) -> &str {
+    flag.split('=').next().unwrap_or(flag)
+}
+
+impl Proxy {
+    /// Waits for portway's first full sync.
+    pub fn is_ready(&self) -> Result<()> {
+        eventually(|| {
+            let response = self
+                .host
+                .http_get((Pair::LOOPBACK.v4, self.healthz_port), "/readyz")?;
+            ensure!(response.status == 200, "/readyz says {}", response.status);
+            Ok(())
+        })
+    }
+}
+
+impl Deref for Proxy {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
