@@ -20,6 +20,7 @@ pub enum Kind {
     ServiceImport,
     EndpointSlice,
     Node,
+    ServiceCidr,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

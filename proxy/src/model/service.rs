@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Annotations, Name, Protocol, ServiceKey, Warning};
+use super::{Annotations, Name, ObjectKey, Protocol, ServiceKey, Warning};
 
 /// Fields that the Service's type makes meaningless (a ClusterIP Service's load balancer status,
 /// say) are left empty on arrival, so the type itself is not kept.
@@ -105,4 +105,12 @@ pub struct HealthCheck {
     /// Distinct local ready addresses; `None` where the Service lacks that family.
     pub local_v4: Option<u32>,
     pub local_v6: Option<u32>,
+}
+
+/// Ranges that ClusterIPs are allocated from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServiceCidr {
+    pub key: ObjectKey,
+    /// Without host bits.
+    pub cidrs: Box<[IpNet]>,
 }

@@ -1,6 +1,6 @@
 //! What sources tell the catalog.
 
-use super::{EndpointSlice, Kind, Node, ObjectKey, Service};
+use super::{EndpointSlice, Kind, Node, ObjectKey, Service, ServiceCidr};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Object {
@@ -8,6 +8,7 @@ pub enum Object {
     Service(Service),
     Slice(EndpointSlice),
     Node(Node),
+    ServiceCidr(ServiceCidr),
 }
 
 impl Object {
@@ -16,6 +17,7 @@ impl Object {
             Self::Service(service) => &service.key,
             Self::Slice(slice) => &slice.key,
             Self::Node(node) => &node.key,
+            Self::ServiceCidr(range) => &range.key,
         }
     }
 }

@@ -14,9 +14,9 @@ use crate::model::Kind;
 pub struct Contacts(Mutex<BTreeMap<Kind, Option<Instant>>>);
 
 impl Contacts {
-    /// ServiceImports do not count, since a cluster may have no answer for them.
+    /// Optional kinds do not count, since a cluster may have no answer for them.
     pub fn set(&self, kind: Kind, heard: Option<Instant>) {
-        if kind != Kind::ServiceImport {
+        if !matches!(kind, Kind::ServiceImport | Kind::ServiceCidr) {
             let mut contacts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
             contacts.insert(kind, heard);
         }

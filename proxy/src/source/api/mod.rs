@@ -1,10 +1,10 @@
 //! The API server as a source.
 
 mod contact;
-mod imports;
 mod item;
 #[cfg(test)]
 pub(crate) mod mock;
+mod optional;
 mod retry;
 #[cfg(test)]
 mod tests;
@@ -24,6 +24,7 @@ pub(crate) use self::retry::Retry;
 use self::{
     contact::Contacts,
     item::{NODES, SERVICES, SLICES},
+    optional::{IMPORTS, SERVICE_CIDRS},
     watch::{Timeouts, Watch},
 };
 use super::wire;
@@ -114,7 +115,10 @@ impl Api {
                 Kind::Service => watch.run::<wire::Service>(SERVICES).boxed(),
                 Kind::EndpointSlice => watch.run::<wire::Slice>(SLICES).boxed(),
                 Kind::Node => watch.run::<wire::Node>(NODES).boxed(),
-                Kind::ServiceImport => imports::run(watch).boxed(),
+                Kind::ServiceImport => optional::run::<wire::Import>(watch, IMPORTS).boxed(),
+                Kind::ServiceCidr => {
+                    optional::run::<wire::ServiceCidr>(watch, SERVICE_CIDRS).boxed()
+                }
             }
         });
         // Tasks of their own, so that kinds decode side by side; dropping the set ends them.

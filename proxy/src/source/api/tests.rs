@@ -231,3 +231,26 @@ async fn configuring_names_the_server_or_the_fault() {
             .contains("/no/such/kubeconfig")
     );
 }
+
+#[tokio::test]
+async fn service_cidrs_are_read_at_the_version_that_is_served() {
+    let (mut server, mut updates) = watching(Kind::ServiceCidr, |_| {}).await;
+    server
+        .expect("/apis/networking.k8s.io/v1/servicecidrs")
+        .await
+        .fail(404);
+    server.expect("v1beta1/servicecidrs").await.list(&[], "");
+    let mut ranges = object("kubernetes");
+    ranges["spec"]["cidrs"] = json!(["10.96.0.1/16"]);
+    serve(&mut server, &mut updates, "a")
+        .await
+        .event("ADDED", ranges);
+    let update = within(updates.0.recv()).await;
+    let Some(Update::Apply(crate::model::Object::ServiceCidr(read))) = update else {
+        panic!("{update:?}")
+    };
+    assert_eq!(
+        format!("{} {:?}", read.key, read.cidrs),
+        "kubernetes [10.96.0.0/16]"
+    );
+}

@@ -30,7 +30,7 @@ pub struct Timeouts {
     pub answer: Duration,
     /// For one page of a list.
     pub page: Duration,
-    /// Between looks for ServiceImports where they are not served.
+    /// Between looks for a custom resource that is not served.
     pub poll: Duration,
 }
 

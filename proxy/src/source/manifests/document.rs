@@ -47,6 +47,9 @@ fn collect(value: &Value, implied: Option<&str>, objects: &mut Vec<Object>) -> R
     let decoded = match (lower.as_str(), group) {
         // Other groups have Services too; Knative's is one.
         ("service", None) => vec![with_spelling_checked(decode::<wire::Service>(value), value)],
+        ("servicecidr", None | Some("networking.k8s.io")) => {
+            vec![decode::<wire::ServiceCidr>(value)]
+        }
         ("node", None) => vec![decode::<wire::Node>(value)],
         ("endpoints", None) => slices_of_endpoints(value)
             .map(|it| decode::<wire::Slice>(&it))

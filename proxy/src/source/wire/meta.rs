@@ -48,7 +48,7 @@ impl Metadata {
         let name = self.name.take().required("metadata.name")?;
         let namespace = self.namespace.take().optional("metadata.namespace")?;
         let namespace = match namespace.filter(|namespace| !namespace.is_empty()) {
-            _ if kind == Kind::Node => intern(""),
+            _ if matches!(kind, Kind::Node | Kind::ServiceCidr) => intern(""),
             Some(namespace) => checked(namespace, "metadata.namespace")?,
             None => intern("default"),
         };

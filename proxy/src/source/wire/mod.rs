@@ -10,6 +10,7 @@ mod meta;
 mod node;
 mod ports;
 mod service;
+mod service_cidr;
 mod slice;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,9 @@ use self::{
     field::{Field, Problems, Shape},
     meta::{Meta, Metadata},
 };
-pub use self::{import::Import, node::Node, service::Service, slice::Slice};
+pub use self::{
+    import::Import, node::Node, service::Service, service_cidr::ServiceCidr, slice::Slice,
+};
 use crate::model::{Kind, Object, ObjectKey, Origin};
 
 /// The wire form of one kind of object.

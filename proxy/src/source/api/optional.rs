@@ -1,4 +1,4 @@
-//! ServiceImports, whose CRD may be missing, forbidden, or come and go while we run.
+//! Kinds that a cluster may lack or forbid, and that may come and go while we run.
 
 use futures::StreamExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -12,36 +12,70 @@ use super::{
     retry::jittered,
     watch::{Listing, Refusal, Watch, describe, explain, status_code},
 };
-use crate::source::wire;
+use crate::source::wire::Wire;
 
-const CRD: &str = "serviceimports.multicluster.x-k8s.io";
-/// The preferred one first.
-pub const VERSIONS: [Location; 2] = [at("v1beta1"), at("v1alpha1")];
+/// Built-in kinds come with an upgrade, so they are looked for this many times less often.
+const BUILT_IN_PATIENCE: u32 = 60;
 
-const fn at(version: &'static str) -> Location {
-    Location {
-        group: "multicluster.x-k8s.io",
-        version,
-        plural: "serviceimports",
-    }
+#[derive(Clone, Copy)]
+pub struct Optional {
+    /// The preferred one first.
+    versions: [Location; 2],
+    crd: Option<&'static str>,
 }
 
-pub async fn run(mut watch: Watch) {
+pub const IMPORTS: Optional = Optional {
+    versions: versions(
+        "multicluster.x-k8s.io",
+        ["v1beta1", "v1alpha1"],
+        "serviceimports",
+    ),
+    crd: Some("serviceimports.multicluster.x-k8s.io"),
+};
+
+pub const SERVICE_CIDRS: Optional = Optional {
+    versions: versions("networking.k8s.io", ["v1", "v1beta1"], "servicecidrs"),
+    crd: None,
+};
+
+const fn versions(
+    group: &'static str,
+    [version, older]: [&'static str; 2],
+    plural: &'static str,
+) -> [Location; 2] {
+    let preferred = Location {
+        group,
+        version,
+        plural,
+    };
+    [
+        preferred,
+        Location {
+            version: older,
+            ..preferred
+        },
+    ]
+}
+
+pub async fn run<W: Wire>(mut watch: Watch, kind: Optional) {
+    let [preferred, _] = kind.versions;
+    let plural = preferred.plural;
+    let poll = watch.timeouts.poll * kind.crd.map_or(BUILT_IN_PATIENCE, |_| 1);
     // The refusal for which an empty list has been sent.
     let mut announced = None;
-    let mut may_watch_crd = true;
+    let mut watchable_crd = kind.crd;
     loop {
-        let refusal = match look(&watch, announced).await {
+        let refusal = match look(&watch, kind, announced).await {
             Ok(Ok(location)) => {
-                tracing::info!("watching ServiceImports at {}", location.version);
+                tracing::info!("watching {plural} at {}", location.version);
                 announced = None;
-                watch.follow::<wire::Import>(location).await;
+                watch.follow::<W>(location).await;
                 watch.retry.wait().await;
                 continue;
             }
             Ok(Err(refusal)) => refusal,
             Err(cause) => {
-                tracing::debug!("cannot tell whether ServiceImports are served: {cause}");
+                tracing::debug!("cannot tell whether {plural} are served: {cause}");
                 watch.retry.wait().await;
                 continue;
             }
@@ -49,40 +83,43 @@ pub async fn run(mut watch: Watch) {
         if announced.replace(refusal) != Some(refusal) {
             match refusal {
                 Refusal::NotServed => {
-                    tracing::info!("no ServiceImports: the CRD {CRD} is not installed")
+                    tracing::info!("doing without {plural}, which this cluster does not serve")
                 }
                 Refusal::Forbidden => {
-                    tracing::warn!("no ServiceImports: {}", explain(refusal, VERSIONS[0]))
+                    tracing::warn!("doing without {plural}: {}", explain(refusal, preferred))
                 }
             }
             watch.replace(Listing::default()).await;
         }
-        if refusal == Refusal::NotServed && may_watch_crd {
-            may_watch_crd = wait_for_crd(&watch).await;
+        if let Some(crd) = watchable_crd.filter(|_| refusal == Refusal::NotServed)
+            && !wait_for_crd(&watch, crd).await
+        {
+            watchable_crd = None;
         }
-        tokio::time::sleep(jittered(watch.timeouts.poll)).await;
+        tokio::time::sleep(jittered(poll)).await;
     }
 }
 
-/// Where imports are served, or why not. The outer error is an outage, which proves nothing.
+/// Where a kind is served, or why not. The outer error is an outage, which proves nothing.
 async fn look(
     watch: &Watch,
+    kind: Optional,
     announced: Option<Refusal>,
 ) -> Result<Result<Location, Refusal>, String> {
-    let found = find_version(watch).await?;
+    let found = find_version(watch, kind).await?;
     if found.is_ok() || found.err() == announced {
         return Ok(found);
     }
     // A server that is starting refuses everything until it has loaded its RBAC rules, and a
     // balancer with no server behind it may answer 404. Believe only one that lists Services.
     match ask(watch, SERVICES).await? {
-        None => find_version(watch).await,
+        None => find_version(watch, kind).await,
         Some(refusal) => Err(explain(refusal, SERVICES)),
     }
 }
 
-async fn find_version(watch: &Watch) -> Result<Result<Location, Refusal>, String> {
-    for location in VERSIONS {
+async fn find_version(watch: &Watch, kind: Optional) -> Result<Result<Location, Refusal>, String> {
+    for location in kind.versions {
         match ask(watch, location).await? {
             None => return Ok(Ok(location)),
             Some(Refusal::Forbidden) => return Ok(Err(Refusal::Forbidden)),
@@ -110,9 +147,9 @@ async fn ask(watch: &Watch, location: Location) -> Result<Option<Refusal>, Strin
 
 /// Most clusters never get the CRD, and one idle watch costs them less than every node polling.
 /// Returns once it is worth looking again, with whether we are allowed to wait this way.
-async fn wait_for_crd(watch: &Watch) -> bool {
+async fn wait_for_crd(watch: &Watch, name: &str) -> bool {
     let api = kube::Api::<PartialObjectMeta<CustomResourceDefinition>>::all(watch.client.clone());
-    let config = watcher::Config::default().fields(&format!("metadata.name={CRD}"));
+    let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
     let mut events = watcher::watcher(api, config).boxed();
     let mut listed = false;
     loop {
