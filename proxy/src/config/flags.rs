@@ -1,0 +1,72 @@
+//! Turns the table of settings into command line flags.
+
+use std::collections::BTreeMap;
+
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+
+use super::settings::{self, Kind, Setting};
+
+/// The text of each flag that was given, by its setting's name.
+#[derive(Clone, Debug, Default)]
+pub struct Flags(pub(super) BTreeMap<&'static str, Vec<String>>);
+
+fn argument(setting: &Setting) -> Arg {
+    let help = match (setting.kind, setting.default) {
+        (Kind::Switch, _) | (_, "" | "0s") => setting.help.to_owned(),
+        (_, default) => format!("{} [default: {default}]", setting.help),
+    };
+    let argument = Arg::new(setting.flag)
+        .long(setting.flag)
+        .short((setting.flag == "v").then_some('v'))
+        .help(help)
+        .hide(setting.help.is_empty())
+        .global(setting.shared);
+    match setting.kind {
+        // As in Go, a switch takes its value only after an equals sign.
+        Kind::Switch => argument
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("true")
+            .value_name("BOOL"),
+        Kind::Number => argument.value_name("N").allow_negative_numbers(true),
+        Kind::Duration => argument.value_name("DURATION"),
+        Kind::Text(placeholder) => argument.value_name(placeholder),
+        Kind::List(placeholder) => argument.value_name(placeholder).action(ArgAction::Append),
+        Kind::Paths => argument.value_name("PATH").action(ArgAction::Append),
+    }
+}
+
+fn has_flag(setting: &&Setting) -> bool {
+    !setting.flag.is_empty()
+}
+
+impl Args for Flags {
+    fn augment_args(command: Command) -> Command {
+        let own = settings::OWN.iter().map(argument);
+        let inherited = settings::KUBE_PROXY.iter().chain(settings::IGNORED);
+        command
+            .next_help_heading("portway's flags")
+            .args(own)
+            .next_help_heading("kube-proxy's flags (the others are accepted and ignored)")
+            .args(inherited.filter(has_flag).map(argument))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = settings::all().filter(has_flag).filter_map(|setting| {
+            let texts = matches.get_many::<String>(setting.flag)?;
+            Some((setting.name(), texts.cloned().collect()))
+        });
+        Ok(Self(given.collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.extend(Self::from_arg_matches(matches)?.0);
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! Flags and kube-proxy's configuration file, resolved into one [`Config`].
+//!
+//! `settings` lists everything that can be set. `flags` and `file` collect the text given for
+//! each, `values` decides which text counts, and `resolve` gives it a type.
+
+mod file;
+mod flags;
+pub(crate) mod parse;
+mod resolve;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod values;
+mod watch;
+
+use std::{net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+
+use ipnet::IpNet;
+
+pub use self::{file::write_defaults, flags::Flags, watch::changed};
+use crate::model::Policy;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub policy: Policy,
+    pub mode: Mode,
+    /// The `--config` file.
+    pub file: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+    /// Overrides the API server's address.
+    pub master: Option<String>,
+    pub manifests: Vec<PathBuf>,
+    pub sync_period: Duration,
+    pub min_sync_period: Duration,
+    pub drain_timeout: Duration,
+    pub node_port_range: RangeInclusive<u16>,
+    pub steering_mark_bit: u8,
+    /// kube-proxy's `ipvs.excludeCIDRs`.
+    pub exclude_cidrs: Vec<IpNet>,
+    pub servers: Servers,
+    pub logging: Logging,
+    pub host: Host,
+    /// Settings that were given and have no effect.
+    pub notices: Vec<String>,
+    /// The settings in force as a KubeProxyConfiguration, for `/configz`.
+    pub document: serde_json::Value,
+}
+
+/// The data path that was asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Empty or `iptables`.
+    Auto,
+    Ipvs,
+    Nftables,
+}
+
+/// Where to listen; `None` turns a server off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Servers {
+    pub healthz: Option<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
+    /// Exit rather than retry when a port is taken.
+    pub hard_fail: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Logging {
+    pub verbosity: u32,
+    pub format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// Node-wide kernel settings. Timeouts are in seconds, and 0 leaves a value alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Host {
+    pub oom_score_adj: i32,
+    pub conntrack_max_per_core: u32,
+    pub conntrack_min: u32,
+    pub conntrack_tcp_established: u32,
+    pub conntrack_tcp_close_wait: u32,
+    pub conntrack_tcp_be_liberal: bool,
+    pub conntrack_udp: u32,
+    pub conntrack_udp_stream: u32,
+    pub strict_arp: bool,
+    pub ipvs_timeouts: portway_ipvs::Timeouts,
+    /// Overrides the choice by kernel version.
+    pub conn_reuse_mode: Option<u8>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+    #[error("{setting}: invalid value {value:?}: {expected}")]
+    Value {
+        /// The flag, or the file and its field.
+        setting: String,
+        value: String,
+        expected: String,
+    },
+}
+
+impl Config {
+    pub fn load(flags: &Flags) -> Result<Self, Error> {
+        resolve::resolve(values::Values::gather(flags)?)
+    }
+
+    /// The packet mark that steers a packet to IPVS.
+    pub fn steering_mark(&self) -> u32 {
+        1 << self.steering_mark_bit
+    }
+
+    /// Call once, after logging is set up.
+    pub fn log_notices(&self) {
+        for notice in &self.notices {
+            tracing::warn!("{notice}");
+        }
+    }
+}

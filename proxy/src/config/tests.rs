@@ -1,0 +1,287 @@
+use std::{fs, time::Duration};
+
+use clap::Parser;
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+use crate::{
+    cli::Cli,
+    model::{Algorithm, DetectLocal, NodePortAddresses},
+};
+
+const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
+/// As `kubeadm config print init-defaults` writes it.
+const KUBEADM: &str = include_str!("testdata/kubeadm.yaml");
+
+fn flags(line: &str) -> Result<Config, Error> {
+    Cli::try_parse_from(["portway"].into_iter().chain(line.split_whitespace()))
+        .unwrap()
+        .config()
+}
+
+fn whole_file(content: impl AsRef<[u8]>, line: &str) -> Result<Config, Error> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, content).unwrap();
+    let config = flags(&format!("--config {} {line}", file.path().display()))?;
+    Ok(Config {
+        file: None,
+        ..config
+    })
+}
+
+fn file(fields: &str, line: &str) -> Result<Config, Error> {
+    whole_file(format!("{HEAD}{fields}"), line)
+}
+
+fn address(text: &str) -> Option<SocketAddr> {
+    Some(text.parse().unwrap())
+}
+
+#[test]
+fn defaults_are_kube_proxys() {
+    let config = flags("").unwrap();
+    assert_eq!(config.servers.healthz, address("0.0.0.0:10256"));
+    assert_eq!(config.servers.metrics, address("127.0.0.1:10249"));
+    assert_eq!(
+        (
+            config.sync_period.as_secs(),
+            config.min_sync_period.as_secs()
+        ),
+        (30, 1)
+    );
+    assert_eq!(
+        (
+            config.host.oom_score_adj,
+            config.host.conntrack_tcp_close_wait
+        ),
+        (-999, 3600)
+    );
+    assert_eq!((config.mode, config.steering_mark()), (Mode::Auto, 0x8000));
+    assert_eq!(config.notices, [""; 0]);
+}
+
+#[test]
+fn kubeadms_zeroes_mean_the_defaults_however_the_file_was_saved() {
+    let expected = flags("--kubeconfig /var/lib/kube-proxy/kubeconfig.conf").unwrap();
+    let utf16 = format!("\u{feff}{KUBEADM}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    let forms: [Vec<u8>; 4] = [
+        KUBEADM.into(),
+        format!("\u{feff}{}", KUBEADM.replace('\n', "\r\n")).into(),
+        format!("kind: InitConfiguration\n---\n{KUBEADM}---\n").into(),
+        utf16,
+    ];
+    for form in forms {
+        assert_eq!(whole_file(form, "").unwrap(), expected);
+    }
+}
+
+#[test]
+fn the_written_defaults_read_back_as_the_defaults() {
+    let path = tempfile::NamedTempFile::new().unwrap();
+    write_defaults(path.path()).unwrap();
+    assert_eq!(
+        whole_file(fs::read(&path).unwrap(), "").unwrap(),
+        flags("").unwrap()
+    );
+}
+
+#[test]
+fn an_explicit_zero_counts_only_where_kube_proxy_has_a_pointer() {
+    let fields = "oomScoreAdj: 0\nconntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s}\niptables: {syncPeriod: 0s}";
+    let Config {
+        host, sync_period, ..
+    } = file(fields, "").unwrap();
+    assert_eq!(
+        (
+            host.oom_score_adj,
+            host.conntrack_max_per_core,
+            host.conntrack_tcp_established
+        ),
+        (0, 0, 0)
+    );
+    assert_eq!(sync_period, Duration::from_secs(30));
+}
+
+#[test]
+fn a_file_replaces_all_flags_but_the_name_logging_and_our_own() {
+    let line = "--cluster-cidr 10.9.0.0/16 --masquerade-all --hostname-override Node-A -v=4 --drain-timeout 1m";
+    let config = file("clusterCIDR: 10.1.2.3/16, fd00::/48\nhostnameOverride: b\nlogging: {verbosity: 1, format: json}", line).unwrap();
+    assert_eq!(
+        format!("{:?}", config.policy.cluster_cidrs),
+        "[10.1.0.0/16, fd00::/48]"
+    );
+    assert!(!config.policy.masquerade_all);
+    assert_eq!(&*config.policy.node_name, "node-a");
+    assert_eq!(
+        config.logging,
+        Logging {
+            verbosity: 4,
+            format: LogFormat::Json
+        }
+    );
+    assert_eq!(config.drain_timeout, Duration::from_secs(60));
+    assert_eq!(config.notices.len(), 2, "{:?}", config.notices);
+}
+
+#[test]
+fn the_mode_picks_the_section() {
+    let sections = "iptables: {syncPeriod: 11s, masqueradeAll: true}\nipvs: {syncPeriod: 12s}\nnftables: {syncPeriod: 13s}";
+    for (mode, seconds, masquerade_all, addresses) in [
+        ("iptables", 11, true, NodePortAddresses::All),
+        ("ipvs", 12, true, NodePortAddresses::All),
+        ("nftables", 13, false, NodePortAddresses::Primary),
+    ] {
+        let Config {
+            sync_period,
+            policy,
+            ..
+        } = file(&format!("mode: {mode}\n{sections}"), "").unwrap();
+        assert_eq!(
+            (
+                sync_period.as_secs(),
+                policy.masquerade_all,
+                policy.node_port_addresses
+            ),
+            (seconds, masquerade_all, addresses)
+        );
+    }
+    let config = flags("--proxy-mode nftables --masquerade-all --iptables-sync-period 7s").unwrap();
+    assert_eq!(
+        (config.sync_period.as_secs(), config.policy.masquerade_all),
+        (7, true)
+    );
+}
+
+#[test]
+fn flags_are_spelt_as_in_go() {
+    let line = "--oom-score-adj -5 --v=1 --v 2 --masquerade-all=false --ipvs-strict-arp --ipvs-scheduler=MH --metrics-bind-address= \
+        --bind-address :: --healthz-port 99 --backend-cidrs 10.0.0.0/8, --backend-cidrs fd00::/8 \
+        --detect-local-mode BridgeInterface --pod-bridge-interface cni0 --ipvs-udp-timeout 1m0.5s";
+    let Config {
+        host,
+        logging,
+        policy,
+        servers,
+        ..
+    } = flags(line).unwrap();
+    assert_eq!(
+        (host.oom_score_adj, host.strict_arp, host.ipvs_timeouts.udp),
+        (-5, true, 61)
+    );
+    assert_eq!(
+        (
+            logging.verbosity,
+            policy.masquerade_all,
+            policy.backend_cidrs.len()
+        ),
+        (2, false, 2)
+    );
+    assert_eq!(policy.scheduler, Algorithm::Mh.into());
+    assert_eq!(
+        policy.detect_local,
+        DetectLocal::BridgeInterface("cni0".into())
+    );
+    assert_eq!(
+        (servers.healthz, servers.metrics),
+        (address("[::]:99"), None)
+    );
+}
+
+#[test]
+fn a_companion_takes_neither_ports_nor_sysctls_from_kube_proxys_file() {
+    let fields = "healthzBindAddress: 0.0.0.0:10256\nmetricsBindAddress: 0.0.0.0:9999\nipvs: {strictARP: true}";
+    let config = file(
+        fields,
+        "--companion --kubeconfig ours --ipvs-tcp-timeout 3h",
+    )
+    .unwrap();
+    assert_eq!(
+        (config.servers.healthz, config.servers.metrics),
+        (address("0.0.0.0:10266"), address("0.0.0.0:10267"))
+    );
+    assert_eq!(config.kubeconfig, Some("ours".into()));
+    let mut host = Host {
+        oom_score_adj: -999,
+        ..Host::default()
+    };
+    host.ipvs_timeouts.tcp = 3 * 3600;
+    assert_eq!(config.host, host);
+}
+
+#[test]
+fn what_has_no_effect_is_reported_once() {
+    let fields = "clustercidr: x\nfeatureGates: {A: true}\nipvs: {syncPeriod: 5s}\nwinkernel: {enableDSR: true}\nmode: ipvs\nmode: ''";
+    let notices = file(fields, "--vmodule a=1").unwrap().notices;
+    let expected = [
+        "did you mean clusterCIDR",
+        "ipvs.syncPeriod",
+        "featureGates",
+        "--vmodule",
+        "winkernel.enableDSR",
+    ];
+    assert_eq!(notices.len(), expected.len(), "{notices:#?}");
+    for (notice, part) in notices.iter().zip(expected) {
+        assert!(notice.contains(part), "{notice}");
+    }
+}
+
+#[test]
+fn a_wrong_value_names_its_field_or_flag() {
+    for (fields, line, expected) in [
+        ("mode: userspace", "", "mode in /"),
+        ("clusterCIDR: 10.0.0.0/33", "", "clusterCIDR in /"),
+        (
+            "conntrack: {udpTimeout: 30}",
+            "",
+            "conntrack.udpTimeout in /",
+        ),
+        ("conntrack: {min: -1}", "", "conntrack.min in /"),
+        ("ipvs: {tcpTimeout: -1s}", "", "ipvs.tcpTimeout in /"),
+        (
+            "ipvs: {scheduler: [rr]}",
+            "",
+            "ipvs.scheduler: expected a single value",
+        ),
+        ("ipvs: rr", "", "ipvs: expected a section"),
+        (
+            "detectLocalMode: BridgeInterface",
+            "",
+            "detectLocal.bridgeInterface in /",
+        ),
+        (
+            "nodePortAddresses: [primary, 10.0.0.0/8]",
+            "",
+            "nodePortAddresses in /",
+        ),
+        ("iptables: {masqueradeBit: 15}", "", "--steering-mark-bit: "),
+        ("a: b\n c: d", "", "line 4"),
+        (
+            "",
+            "--hostname-override $(NODE_NAME)",
+            "--hostname-override: ",
+        ),
+        ("", "--vip-cidrs 10.0.0.0/8=", "--vip-cidrs: "),
+        (
+            "",
+            "--service-node-port-range 9-8",
+            "--service-node-port-range: ",
+        ),
+    ] {
+        let error = file(fields, line).unwrap_err().to_string();
+        assert!(error.contains(expected), "{fields}{line}: {error}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_duration_panics(text in "[-+]?([0-9]{0,24}(\\.[0-9]{0,9})?(h|m|s|ms|µs|e9s|inf|)){0,3}") {
+        if let Ok(duration) = parse::duration(&text) {
+            prop_assert!(std::time::Instant::now().checked_add(duration * 2).is_some());
+        }
+    }
+}

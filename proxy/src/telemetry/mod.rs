@@ -1,0 +1,8 @@
+//! What the proxy reports about itself: metrics and health. `http` serves both.
+
+mod health;
+mod metrics;
+mod process;
+
+pub use health::{Health, Report};
+pub use metrics::{HealthEndpoint, Metrics, SyncKind, Traffic};
