@@ -58,3 +58,12 @@ pub struct EndpointExtra {
     pub for_zones: Box<[Name]>,
     pub for_nodes: Box<[Name]>,
 }
+
+impl EndpointSlice {
+    /// The backend port for a Service port. They match by name and protocol, never by number.
+    pub fn port_for(&self, wanted: &super::ServicePort) -> Option<u16> {
+        (self.ports.iter())
+            .find(|port| port.name == wanted.name && port.protocol == wanted.protocol)
+            .map(|port| port.port)
+    }
+}

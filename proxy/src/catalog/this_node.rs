@@ -1,0 +1,97 @@
+//! What is known of the machine that this process runs on.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+
+use super::Catalog;
+use crate::model::{DetectLocal, Family, Kind, Node, NodePortAddresses, ObjectKey, Origin};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ThisNode {
+    /// Its interfaces' addresses, sorted, less loopback, link-local and kube-proxy's bound ones.
+    pub addresses: Vec<IpAddr>,
+    /// Where this process reaches the API server.
+    pub api_servers: Vec<SocketAddr>,
+    /// Families that the kernel has turned off.
+    pub disabled_families: Vec<Family>,
+    /// Whether kube-proxy's IPVS mode has addresses bound here.
+    pub kube_proxy_ipvs: bool,
+}
+
+impl Catalog {
+    pub fn this_node(&self) -> &ThisNode {
+        &self.this_node
+    }
+
+    pub fn set_this_node(&mut self, this_node: ThisNode) {
+        if self.this_node != this_node {
+            self.this_node = this_node;
+            self.mark_all();
+        }
+    }
+
+    /// This machine's Node object.
+    pub fn own_node(&self) -> Option<&Node> {
+        [Origin::Api, Origin::Manifest].into_iter().find_map(|origin| {
+            let key = ObjectKey::new(origin, Kind::Node, "", &self.policy.node_name);
+            self.nodes.get(&key)
+        })
+    }
+
+    pub fn primary_address(&self, family: Family) -> Option<IpAddr> {
+        let of_node = self.own_node().into_iter().flat_map(|node| &node.addresses);
+        (self.policy.node_ips.iter().chain(of_node).copied())
+            .find(|address| Family::of(*address) == family)
+    }
+
+    pub fn node_port_addresses(&self, family: Family) -> Vec<IpAddr> {
+        let mut addresses = self.this_node.addresses.clone();
+        addresses.retain(|address| Family::of(*address) == family);
+        match &self.policy.node_port_addresses {
+            NodePortAddresses::All => {}
+            NodePortAddresses::Primary => {
+                let primary = self.primary_address(family);
+                addresses.retain(|address| Some(*address) == primary);
+            }
+            NodePortAddresses::Cidrs(cidrs) => {
+                if cidrs.iter().any(|cidr| Family::of(cidr.addr()) == family) {
+                    addresses.retain(|address| cidrs.iter().any(|cidr| cidr.contains(address)));
+                }
+            }
+        }
+        addresses
+    }
+
+    pub fn is_node_port_address(&self, address: IpAddr) -> bool {
+        self.this_node.addresses.contains(&address)
+            && (self.node_port_addresses(Family::of(address))).contains(&address)
+    }
+
+    /// Whether an address is this machine's or any Node's.
+    pub fn is_node_address(&self, address: IpAddr) -> bool {
+        self.nodes.has_address(address) || self.this_node.addresses.contains(&address)
+    }
+
+    pub fn is_pod_address(&self, address: IpAddr) -> bool {
+        let cidrs = &self.policy.cluster_cidrs;
+        cidrs.iter().any(|cidr| cidr.contains(&address)) || self.nodes.has_pod_address(address)
+    }
+
+    /// The sources that count as pods; none where pods are told by interface.
+    pub fn pod_sources(&self) -> &[IpNet] {
+        match self.policy.detect_local {
+            DetectLocal::ClusterCidr => &self.policy.cluster_cidrs,
+            DetectLocal::NodeCidr => self.own_node().map_or(&[], |node| &node.pod_cidrs),
+            DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_) => &[],
+        }
+    }
+
+    /// Whether pods of a family can be told from outsiders at all.
+    pub fn detects_pods(&self, family: Family) -> bool {
+        matches!(
+            self.policy.detect_local,
+            DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_)
+        ) || (self.pod_sources().iter()).any(|cidr| Family::of(cidr.addr()) == family)
+    }
+}

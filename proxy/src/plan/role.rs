@@ -1,0 +1,81 @@
+//! Which Services this node serves, and what the kube-proxy beside a companion does with them.
+
+use super::{Planner, Subject, settings::Settings};
+use crate::model::{
+    BackendsMode, Family, Kind, Origin, Protocol, ProxyName, Reason, Role, Service, TrafficPolicy,
+};
+
+const LABEL: &str = "service.kubernetes.io/service-proxy-name";
+
+impl<'a> Planner<'a> {
+    pub(super) fn serves(&mut self, service: &Service, settings: Settings<'_>) -> bool {
+        let enabled = settings.find(|it| it.enabled) != Some(false);
+        if service.proxy_name == ProxyName::Other {
+            if settings.is_annotated() && enabled {
+                let message = format!(
+                    "portway.dev/ annotations have no effect while the label {LABEL} names another proxy; remove the label or set it to portway"
+                );
+                self.warn(Reason::IneffectiveAnnotation, message);
+            }
+            return false;
+        }
+        self.catalog.policy().role == Role::Replace
+            || (enabled && (settings.is_annotated() || !self.kube_proxy_serves(service)))
+    }
+
+    /// Whether a kube-proxy on this node has rules for the Service too.
+    pub(super) fn kube_proxy_serves(&self, service: &Service) -> bool {
+        self.catalog.policy().role == Role::Companion
+            && service.proxy_name == ProxyName::Unset
+            && service.key.kind == Kind::Service
+            && service.key.origin == Origin::Api
+    }
+
+    /// Whether kube-proxy's IPVS mode has the virtual servers of all fronts but the `vip`.
+    pub(super) fn kube_proxy_keeps_fronts(&mut self, service: &Service) -> bool {
+        let keeps = self.kube_proxy_serves(service)
+            && self.catalog.this_node().kube_proxy_ipvs
+            && !service.cluster_ips.is_empty();
+        if keeps {
+            let message = format!(
+                "beside kube-proxy's IPVS mode, annotations apply only to portway.dev/vip; to claim the other addresses add the label {LABEL}=portway and put them in kube-proxy's ipvs.excludeCIDRs"
+            );
+            self.warn(Reason::IneffectiveAnnotation, message);
+        }
+        keeps
+    }
+
+    /// Whether kube-proxy finds no backend under a policy, and so rejects or drops the front.
+    pub(super) fn kube_proxy_blocks(&self, subject: Subject<'a>, policy: TrafficPolicy) -> bool {
+        let Subject { service, port, .. } = subject;
+        if !self.kube_proxy_serves(service) {
+            return false;
+        }
+        let node = &self.catalog.policy().node_name;
+        !(self.catalog.slices(&service.key))
+            .filter(|slice| slice.port_for(port).is_some())
+            .flat_map(|slice| &slice.endpoints)
+            .filter(|it| Family::of(it.address) == subject.family)
+            .filter(|it| policy == TrafficPolicy::Cluster || it.node.as_ref() == Some(node))
+            .any(|it| it.ready || (it.serving && it.terminating))
+    }
+
+    /// kube-proxy deletes the UDP flows of its fronts whose backends it does not know.
+    pub(super) fn check_udp_beside_kube_proxy(&mut self, subject: Subject<'a>) {
+        let Subject { settings, port, .. } = subject;
+        if port.protocol != Protocol::Udp || !self.kube_proxy_serves(subject.service) {
+            return;
+        }
+        if !subject.listed().is_empty()
+            || !settings.split().is_empty()
+            || settings.find(|it| it.target_port.get(port)).is_some()
+            || settings.find(|it| it.backends_mode) == Some(BackendsMode::Replace)
+        {
+            let message = format!(
+                "kube-proxy deletes UDP flows on port {} to backends that it does not know; add the label {LABEL}=portway",
+                port.port
+            );
+            self.warn(Reason::IneffectiveAnnotation, message);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! A Service's annotations, over those of the import that it was derived from.
+
+use std::sync::Arc;
+
+use crate::{
+    catalog::Catalog,
+    model::{Annotations, Name, Probe, Service, ServicePort},
+};
+
+#[derive(Clone, Copy)]
+pub(super) struct Settings<'a> {
+    own: Option<&'a Annotations>,
+    /// Karmada wipes a derived Service's annotations, so users put them on the import.
+    inherited: Option<&'a Annotations>,
+    /// A Service that borrows these backends lends its probe to those that have none.
+    borrower: Option<&'a Arc<Probe>>,
+}
+
+impl<'a> Settings<'a> {
+    pub fn of(catalog: &'a Catalog, service: &'a Service) -> Self {
+        let import = catalog.import_of(&service.key);
+        Self {
+            own: service.annotations.as_deref(),
+            inherited: import.and_then(|import| import.annotations.as_deref()),
+            borrower: None,
+        }
+    }
+
+    pub fn with_default_probe(self, borrower: Option<&'a Arc<Probe>>) -> Self {
+        Self { borrower, ..self }
+    }
+
+    pub fn is_annotated(self) -> bool {
+        self.own.is_some() || self.inherited.is_some()
+    }
+
+    pub fn find<T>(self, get: impl Fn(&'a Annotations) -> Option<T>) -> Option<T> {
+        [self.own, self.inherited].into_iter().flatten().find_map(get)
+    }
+
+    pub fn probe(self, port: &ServicePort) -> Option<&'a Arc<Probe>> {
+        self.find(|it| it.probe.get(port)).or(self.borrower)
+    }
+
+    pub fn split(self) -> &'a [(Name, u32)] {
+        self.shares(|it| &it.split)
+    }
+
+    pub fn cluster_weights(self) -> &'a [(Name, u32)] {
+        self.shares(|it| &it.cluster_weights)
+    }
+
+    fn shares(self, get: impl Fn(&'a Annotations) -> &'a [(Name, u32)]) -> &'a [(Name, u32)] {
+        (self.find(|it| Some(get(it)).filter(|shares| !shares.is_empty()))).unwrap_or_default()
+    }
+}
