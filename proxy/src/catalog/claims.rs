@@ -71,7 +71,12 @@ impl Claim {
     fn rank(&self) -> (bool, bool, i64, &ServiceKey) {
         let from_api = self.service.key.origin == Origin::Api;
         let allocated = from_api && matches!(self.kind, ClaimKind::ClusterIp | ClaimKind::NodePort);
-        (!allocated, from_api, self.service.created, &self.service.key)
+        (
+            !allocated,
+            from_api,
+            self.service.created,
+            &self.service.key,
+        )
     }
 }
 

@@ -7,7 +7,12 @@ use crate::model::{Origin, Reason, Service, ServicePort, Socket, Warning, specia
 
 impl Catalog {
     /// Whether a Service may answer on an address, and if not, what to tell its owner.
-    pub fn admit(&self, service: &Service, address: IpAddr, kind: ClaimKind) -> Result<(), Warning> {
+    pub fn admit(
+        &self,
+        service: &Service,
+        address: IpAddr,
+        kind: ClaimKind,
+    ) -> Result<(), Warning> {
         self.guard(service, address, kind).map_err(|why| {
             let message = format!("{kind} {address} is not served: {why}");
             Warning::new(Reason::AddressNotAllowed, message)
@@ -28,7 +33,12 @@ impl Catalog {
     }
 
     /// Whether a Service may answer on one port of an address that it was admitted to.
-    pub fn admit_port(&self, service: &Service, front: Socket, kind: ClaimKind) -> Result<(), Warning> {
+    pub fn admit_port(
+        &self,
+        service: &Service,
+        front: Socket,
+        kind: ClaimKind,
+    ) -> Result<(), Warning> {
         // A NodePort's address differs from node to node, and the message must not.
         let what = || match kind {
             ClaimKind::NodePort => format!("{kind} {}/{}", front.port, front.protocol),
@@ -68,7 +78,8 @@ impl Catalog {
             _ => Some(port.port),
         };
         let mut ports = holder.service.ports.iter();
-        let port = ports.find(|it| it.protocol == front.protocol && declared(it) == Some(front.port))?;
+        let port =
+            ports.find(|it| it.protocol == front.protocol && declared(it) == Some(front.port))?;
         Some((&holder.service, port))
     }
 
@@ -81,11 +92,15 @@ impl Catalog {
     /// Whether an annotation may send traffic to an address, and if not, why.
     pub fn admit_backend(&self, service: &Service, address: IpAddr) -> Result<(), String> {
         if let Some(class) = special_purpose(address) {
-            return Err(format!("{class} addresses are never allowed; use a routable one"));
+            return Err(format!(
+                "{class} addresses are never allowed; use a routable one"
+            ));
         }
         let allowed = &self.policy.backend_cidrs;
         if service.key.origin == Origin::Api && !allowed.iter().any(|it| it.contains(&address)) {
-            return Err("it is outside --backend-cidrs; ask an administrator to add its range".into());
+            return Err(
+                "it is outside --backend-cidrs; ask an administrator to add its range".into(),
+            );
         }
         Ok(())
     }
@@ -102,15 +117,20 @@ impl Catalog {
             return Some(claim);
         }
         self.claims.on_address(front.address).iter().find(|claim| {
-            (claim.service.ports.iter()).any(|it| it.port == front.port && it.protocol == front.protocol)
-                && self.admit(&claim.service, front.address, claim.kind).is_ok()
+            (claim.service.ports.iter())
+                .any(|it| it.port == front.port && it.protocol == front.protocol)
+                && self
+                    .admit(&claim.service, front.address, claim.kind)
+                    .is_ok()
         })
     }
 
     /// The checks that do not depend on other Services.
     fn guard(&self, service: &Service, address: IpAddr, kind: ClaimKind) -> Result<(), String> {
         if let Some(class) = special_purpose(address) {
-            return Err(format!("{class} addresses are never allowed; use a routable one"));
+            return Err(format!(
+                "{class} addresses are never allowed; use a routable one"
+            ));
         }
         let from_api = service.key.origin == Origin::Api;
         if kind.is_external() || (kind == ClaimKind::ClusterIp && from_api) {
@@ -119,7 +139,8 @@ impl Catalog {
         let in_range = || {
             self.policy.vip_ranges.iter().any(|range| {
                 let namespace = range.namespace.as_ref();
-                range.cidr.contains(&address) && namespace.is_none_or(|it| *it == service.key.namespace)
+                range.cidr.contains(&address)
+                    && namespace.is_none_or(|it| *it == service.key.namespace)
             })
         };
         let taken = if kind == ClaimKind::Vip && from_api && !in_range() {

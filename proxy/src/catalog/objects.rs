@@ -69,7 +69,10 @@ impl Catalog {
                 self.mark(&derived);
                 remove_from(&mut self.imports_by_derived, &derived, |it| it == key);
             }
-            if new.as_ref().is_some_and(|new| new.annotations != old.annotations) {
+            if new
+                .as_ref()
+                .is_some_and(|new| new.annotations != old.annotations)
+            {
                 self.edited.insert(key.clone());
             }
         }

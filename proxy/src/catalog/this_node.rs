@@ -33,10 +33,12 @@ impl Catalog {
 
     /// This machine's Node object.
     pub fn own_node(&self) -> Option<&Node> {
-        [Origin::Api, Origin::Manifest].into_iter().find_map(|origin| {
-            let key = ObjectKey::new(origin, Kind::Node, "", &self.policy.node_name);
-            self.nodes.get(&key)
-        })
+        [Origin::Api, Origin::Manifest]
+            .into_iter()
+            .find_map(|origin| {
+                let key = ObjectKey::new(origin, Kind::Node, "", &self.policy.node_name);
+                self.nodes.get(&key)
+            })
     }
 
     pub fn primary_address(&self, family: Family) -> Option<IpAddr> {

@@ -79,7 +79,13 @@ impl<'a> Planner<'a> {
         // Of duplicates an annotation's stays, then a local one, then the healthiest. The sort is
         // stable and slices come in name order, so the choice is the same on every run.
         candidates.sort_by_key(|it| {
-            (it.address, it.source != Source::Listed, !it.local, !it.ready, !it.serving)
+            (
+                it.address,
+                it.source != Source::Listed,
+                !it.local,
+                !it.ready,
+                !it.serving,
+            )
         });
         candidates.dedup_by_key(|it| it.address);
         candidates
@@ -91,7 +97,12 @@ impl<'a> Planner<'a> {
         let mut matched = false;
         for (slice, cluster) in &slices {
             let port = target.and_then(|target| {
-                let cluster = cluster.as_ref().or(self.catalog.policy().cluster_name.as_ref().filter(|_| slice.imported.is_none()));
+                let cluster = cluster.as_ref().or(self
+                    .catalog
+                    .policy()
+                    .cluster_name
+                    .as_ref()
+                    .filter(|_| slice.imported.is_none()));
                 let mut by_cluster = target.by_cluster.iter();
                 let named = by_cluster.find(|(name, _)| Some(name) == cluster);
                 named.map(|(_, port)| *port).or(target.default)
@@ -144,7 +155,8 @@ impl<'a> Planner<'a> {
         subject: Subject<'a>,
         slices: impl Iterator<Item = &'a EndpointSlice>,
     ) {
-        let written = subject.settings.is_annotated() || subject.service.key.origin == Origin::Manifest;
+        let written =
+            subject.settings.is_annotated() || subject.service.key.origin == Origin::Manifest;
         let mut offered: Vec<String> = slices
             .filter(|slice| written || slice.imported.is_some())
             .flat_map(|slice| &slice.ports)

@@ -17,7 +17,10 @@ const KARMADA_SLICE_PREFIX: &str = "imported-";
 
 impl<'a> Planner<'a> {
     /// The subject's slices, each with the cluster that it was imported from.
-    pub(super) fn slices(&mut self, subject: Subject<'a>) -> Vec<(&'a EndpointSlice, Option<Name>)> {
+    pub(super) fn slices(
+        &mut self,
+        subject: Subject<'a>,
+    ) -> Vec<(&'a EndpointSlice, Option<Name>)> {
         let mut slices: Vec<_> = (self.all_slices(subject.service).into_iter())
             .map(|slice| (slice, self.source_cluster(subject, slice)))
             .collect();
@@ -42,7 +45,8 @@ impl<'a> Planner<'a> {
     fn all_slices(&mut self, service: &'a Service) -> Vec<&'a EndpointSlice> {
         let mut slices: Vec<_> = self.catalog.slices(&service.key).collect();
         for derived in self.catalog.derived_services(service) {
-            let unlabelled = |slice: &&EndpointSlice| slice.import.as_ref() != Some(&service.key.name);
+            let unlabelled =
+                |slice: &&EndpointSlice| slice.import.as_ref() != Some(&service.key.name);
             slices.extend(self.catalog.slices(&derived).filter(unlabelled));
             self.depend(Dependency::Service(derived));
         }
@@ -61,8 +65,19 @@ impl<'a> Planner<'a> {
         let target = subject.settings.find(|it| it.target_port.get(subject.port));
         let known = (import.iter().filter_map(|it| it.import.as_ref()))
             .flat_map(|import| &import.clusters)
-            .chain(subject.settings.cluster_weights().iter().map(|(name, _)| name))
-            .chain(target.iter().flat_map(|it| &it.by_cluster).map(|(name, _)| name))
+            .chain(
+                subject
+                    .settings
+                    .cluster_weights()
+                    .iter()
+                    .map(|(name, _)| name),
+            )
+            .chain(
+                target
+                    .iter()
+                    .flat_map(|it| &it.by_cluster)
+                    .map(|(name, _)| name),
+            )
             .chain(&self.catalog.policy().cluster_name);
         let matches = known.filter_map(|name| {
             let source = rest.strip_prefix(&**name)?.strip_prefix('-')?;
@@ -122,13 +137,23 @@ impl<'a> Planner<'a> {
 
     /// Whether an address is the ClusterIP or an endpoint of the local Service of the same name.
     fn is_exported_from_here(&mut self, service: &'a Service, ip: IpAddr) -> bool {
-        let name = self.import_behind(service).unwrap_or(service).key.name.clone();
+        let name = self
+            .import_behind(service)
+            .unwrap_or(service)
+            .key
+            .name
+            .clone();
         let Some(exported) = self.other_service(service.key.sibling(Kind::Service, name)) else {
             return false;
         };
-        let own_slices = self.catalog.slices(&exported.key).filter(|it| it.imported.is_none());
+        let own_slices = self
+            .catalog
+            .slices(&exported.key)
+            .filter(|it| it.imported.is_none());
         exported.cluster_ips.contains(&ip)
-            || own_slices.flat_map(|slice| &slice.endpoints).any(|it| it.address == ip)
+            || own_slices
+                .flat_map(|slice| &slice.endpoints)
+                .any(|it| it.address == ip)
     }
 
     /// Whether an import's IP is the ClusterIP of its derived Service, which serves it.
@@ -162,7 +187,10 @@ pub(super) fn prefer(catalog: &Catalog, subject: Subject<'_>, candidates: &mut [
 }
 
 fn narrow(candidates: &mut [Candidate<'_>], preferred: impl Fn(&Candidate<'_>) -> bool) {
-    if candidates.iter().any(|it| it.out.is_none() && preferred(it)) {
+    if candidates
+        .iter()
+        .any(|it| it.out.is_none() && preferred(it))
+    {
         for candidate in candidates.iter_mut().filter(|it| !preferred(it)) {
             candidate.out.get_or_insert(Exclusion::OtherCluster);
         }
@@ -199,5 +227,7 @@ fn cluster_of<'a>(catalog: &'a Catalog, candidate: &'a Candidate<'_>) -> Option<
 fn share_of(catalog: &Catalog, subject: Subject<'_>, candidate: &Candidate<'_>) -> u32 {
     let cluster = cluster_of(catalog, candidate);
     let mut weights = subject.settings.cluster_weights().iter();
-    weights.find(|(name, _)| Some(name) == cluster).map_or(1, |(_, share)| *share)
+    weights
+        .find(|(name, _)| Some(name) == cluster)
+        .map_or(1, |(_, share)| *share)
 }

@@ -40,7 +40,9 @@ impl<'a> Planner<'a> {
                 Err(warning) => self.plan.warnings.push(warning),
             }
         }
-        if service.key.kind == Kind::Service && ClaimKind::addresses_of(service).all(|(_, kind)| kind.is_external()) {
+        if service.key.kind == Kind::Service
+            && ClaimKind::addresses_of(service).all(|(_, kind)| kind.is_external())
+        {
             self.explain_missing_address(service);
         }
         admitted
@@ -48,7 +50,8 @@ impl<'a> Planner<'a> {
 
     fn explain_missing_address(&mut self, service: &Service) {
         let annotations = service.annotations.as_ref();
-        let only_a_name = annotations.is_none_or(|it| it.dns_name.is_some() || it.enabled.is_some());
+        let only_a_name =
+            annotations.is_none_or(|it| it.dns_name.is_some() || it.enabled.is_some());
         if service.key.origin == Origin::Manifest || !only_a_name {
             let message = "the Service has no address to answer on; give it a clusterIP or the annotation portway.dev/vip";
             self.warn(Reason::IneffectiveAnnotation, message.into());
@@ -56,7 +59,12 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn fronts(&mut self, subject: Subject<'a>, addresses: &[Address]) -> Vec<Front> {
-        let Subject { service, port, family, .. } = subject;
+        let Subject {
+            service,
+            port,
+            family,
+            ..
+        } = subject;
         let mut wanted: Vec<(Address, u16)> = (addresses.iter())
             .filter(|address| Family::of(address.ip) == family)
             .map(|address| (*address, port.port))
@@ -96,10 +104,20 @@ impl<'a> Planner<'a> {
         let detects_pods = self.catalog.detects_pods(subject.family);
         let (policy, inside_policy, pods, outsiders) = if kind.is_external() {
             let masquerade = service.external_policy == TrafficPolicy::Cluster;
-            (service.external_policy, TrafficPolicy::Cluster, masquerade, masquerade)
+            (
+                service.external_policy,
+                TrafficPolicy::Cluster,
+                masquerade,
+                masquerade,
+            )
         } else {
             let all = self.catalog.policy().masquerade_all;
-            (service.internal_policy, service.internal_policy, all, all || detects_pods)
+            (
+                service.internal_policy,
+                service.internal_policy,
+                all,
+                all || detects_pods,
+            )
         };
         let annotated = subject.settings.find(|it| it.masquerade);
         Front {

@@ -50,7 +50,11 @@ impl<'a> Planner<'a> {
             }
             Host::Name(name) => {
                 self.depend(Dependency::HostName(name.clone()));
-                let ips = self.catalog.resolved(name)?.iter().map(IpAddr::to_canonical);
+                let ips = self
+                    .catalog
+                    .resolved(name)?
+                    .iter()
+                    .map(IpAddr::to_canonical);
                 (ips.collect(), format!(" (from {name})"))
             }
         };
@@ -73,12 +77,16 @@ impl<'a> Planner<'a> {
         }
         let in_a_slice = |ip: IpAddr| {
             let slices = self.catalog.slices(&subject.service.key);
-            slices.flat_map(|slice| &slice.endpoints).any(|it| it.address == ip)
+            slices
+                .flat_map(|slice| &slice.endpoints)
+                .any(|it| it.address == ip)
         };
         (self.carrying().into_iter().flatten())
             .filter(|address| address.port() == port)
             .map(|address| address.ip())
-            .filter(|ip| self.catalog.admit_backend(subject.service, *ip).is_ok() && !in_a_slice(*ip))
+            .filter(|ip| {
+                self.catalog.admit_backend(subject.service, *ip).is_ok() && !in_a_slice(*ip)
+            })
             .collect()
     }
 

@@ -22,8 +22,8 @@ use self::{candidates::Candidate, settings::Settings};
 use crate::{
     catalog::{Catalog, Dependency},
     model::{
-        Algorithm, Family, HealthCheck, Reason, Scheduler, Service, ServiceKey, ServicePort, Socket,
-        Warning,
+        Algorithm, Family, HealthCheck, Reason, Scheduler, Service, ServiceKey, ServicePort,
+        Socket, Warning,
     },
 };
 
@@ -123,7 +123,9 @@ impl<'a> Planner<'a> {
         self.steps = 0;
         let candidates = self.backends(subject);
         let local_ready = (candidates.iter())
-            .filter(|it| it.local_weight > 0.0 && it.ready && subject.service.health_check_port.is_some())
+            .filter(|it| {
+                it.local_weight > 0.0 && it.ready && subject.service.health_check_port.is_some()
+            })
             .map(|it| it.address.ip())
             .collect();
         let backends = weights::finish(candidates);
@@ -203,7 +205,13 @@ impl<'a> Planner<'a> {
     /// The backends that the kernel sends this port's new connections to now.
     fn carrying(&self) -> Option<HashSet<SocketAddr>> {
         let rotation = self.rotation?;
-        Some((self.fronts.iter().flat_map(|front| rotation.carrying(*front))).collect())
+        Some(
+            (self
+                .fronts
+                .iter()
+                .flat_map(|front| rotation.carrying(*front)))
+            .collect(),
+        )
     }
 }
 

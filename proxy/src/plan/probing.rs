@@ -28,15 +28,19 @@ impl<'a> Planner<'a> {
                     None => {
                         let carrying = carrying.get_or_insert_with(|| self.carrying());
                         let mut addresses = (candidate.behind.iter().flatten()).chain([candidate]);
-                        let carried = (carrying.as_ref())
-                            .is_none_or(|carrying| addresses.any(|it| carrying.contains(&it.address)));
+                        let carried = (carrying.as_ref()).is_none_or(|carrying| {
+                            addresses.any(|it| carrying.contains(&it.address))
+                        });
                         (!carried).then_some(Exclusion::NotYetProbed)
                     }
                 };
                 self.depend(Dependency::Probe(target));
                 verdicts.push((index, failure));
             }
-            let passing = verdicts.iter().filter(|(_, failure)| failure.is_none()).count();
+            let passing = verdicts
+                .iter()
+                .filter(|(_, failure)| failure.is_none())
+                .count();
             let minimum = subject.settings.find(|it| it.min_healthy);
             if minimum.is_none_or(|minimum| is_met(minimum, passing, verdicts.len())) {
                 for (index, failure) in verdicts {
@@ -48,7 +52,10 @@ impl<'a> Planner<'a> {
         }
 
         // Limits belong to the Service being planned, also for backends that it borrows.
-        let full = self.path.first().map_or(&[][..], |key| self.catalog.full_backends(key));
+        let full = self
+            .path
+            .first()
+            .map_or(&[][..], |key| self.catalog.full_backends(key));
         for candidate in candidates {
             if full.contains(&subject.socket(candidate.address)) {
                 candidate.out.get_or_insert(Exclusion::Full);

@@ -17,9 +17,17 @@ enum Tier {
 fn tier(candidate: &Candidate<'_>) -> Option<Tier> {
     match candidate {
         Candidate { out: Some(_), .. } => None,
-        Candidate { ready: true, backup: false, .. } => Some(Tier::Ready),
+        Candidate {
+            ready: true,
+            backup: false,
+            ..
+        } => Some(Tier::Ready),
         Candidate { ready: true, .. } => Some(Tier::Backup),
-        Candidate { serving: true, terminating: true, .. } => Some(Tier::Terminating),
+        Candidate {
+            serving: true,
+            terminating: true,
+            ..
+        } => Some(Tier::Terminating),
         _ => None,
     }
 }
@@ -30,7 +38,11 @@ pub(super) fn select(catalog: &Catalog, subject: Subject<'_>, candidates: &mut [
     }
 
     // The two pools fall back independently, and hints never apply to the local one.
-    let best = candidates.iter().filter(|it| it.local).filter_map(tier).min();
+    let best = candidates
+        .iter()
+        .filter(|it| it.local)
+        .filter_map(tier)
+        .min();
     for candidate in candidates.iter_mut().filter(|it| it.local) {
         if best.is_some() && tier(candidate) == best {
             candidate.local_weight = candidate.weight.into();
@@ -61,10 +73,19 @@ fn follow_hints(catalog: &Catalog, candidates: &mut [Candidate<'_>]) {
         return;
     }
     let node = &catalog.policy().node_name;
-    if !follow(candidates, |hints| &hints.for_nodes, node, &Exclusion::OtherNode)
-        && let Some(zone) = catalog.own_node().and_then(|node| node.zone.as_ref())
+    if !follow(
+        candidates,
+        |hints| &hints.for_nodes,
+        node,
+        &Exclusion::OtherNode,
+    ) && let Some(zone) = catalog.own_node().and_then(|node| node.zone.as_ref())
     {
-        follow(candidates, |hints| &hints.for_zones, zone, &Exclusion::OtherZone);
+        follow(
+            candidates,
+            |hints| &hints.for_zones,
+            zone,
+            &Exclusion::OtherZone,
+        );
     }
 }
 

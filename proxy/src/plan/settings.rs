@@ -35,7 +35,10 @@ impl<'a> Settings<'a> {
     }
 
     pub fn find<T>(self, get: impl Fn(&'a Annotations) -> Option<T>) -> Option<T> {
-        [self.own, self.inherited].into_iter().flatten().find_map(get)
+        [self.own, self.inherited]
+            .into_iter()
+            .flatten()
+            .find_map(get)
     }
 
     pub fn probe(self, port: &ServicePort) -> Option<&'a Arc<Probe>> {

@@ -19,7 +19,9 @@ const MAX_BORROWED: usize = 256;
 impl<'a> Planner<'a> {
     pub(super) fn backends(&mut self, subject: Subject<'a>) -> Vec<Candidate<'a>> {
         self.path.push(&subject.service.key);
-        let backends = self.split(subject).unwrap_or_else(|| self.own_backends(subject));
+        let backends = self
+            .split(subject)
+            .unwrap_or_else(|| self.own_backends(subject));
         self.path.pop();
         backends
     }
@@ -50,7 +52,9 @@ impl<'a> Planner<'a> {
             let share = f64::from(share) / total.max(1.0);
             weights::scale(group.iter_mut().collect(), share, share);
             if share == 0.0 {
-                group.iter_mut().for_each(|it| it.out = Some(Exclusion::WeightZero));
+                group
+                    .iter_mut()
+                    .for_each(|it| it.out = Some(Exclusion::WeightZero));
             }
             group
         });
@@ -65,11 +69,22 @@ impl<'a> Planner<'a> {
         let service = (self.other_service(key))
             .ok_or("this namespace has no such Service; create it or correct the name")?;
         let port = matching_port(service, subject.port).ok_or_else(|| {
-            let ServicePort { name, port, protocol, .. } = subject.port;
+            let ServicePort {
+                name,
+                port,
+                protocol,
+                ..
+            } = subject.port;
             format!("it has no {protocol} port named {name:?} or numbered {port}; add one")
         })?;
-        let settings = Settings::of(self.catalog, service).with_default_probe(subject.settings.probe(subject.port));
-        let target = Subject { service, settings, port, ..subject };
+        let settings = Settings::of(self.catalog, service)
+            .with_default_probe(subject.settings.probe(subject.port));
+        let target = Subject {
+            service,
+            settings,
+            port,
+            ..subject
+        };
         self.borrow(target).ok_or_else(|| {
             format!("splits form a loop, nest deeper than {MAX_DEPTH} or reach over {MAX_BORROWED} Services; name the final Services directly")
         })
@@ -85,7 +100,11 @@ impl<'a> Planner<'a> {
 
     /// A packet is balanced once on a node, so a backend that is this node's NodePort, or another
     /// Service's address, must be replaced by what stands behind it.
-    pub(super) fn look_through_fronts(&mut self, subject: Subject<'a>, candidates: &mut [Candidate<'a>]) {
+    pub(super) fn look_through_fronts(
+        &mut self,
+        subject: Subject<'a>,
+        candidates: &mut [Candidate<'a>],
+    ) {
         for candidate in candidates {
             let socket = subject.socket(candidate.address);
             if self.catalog.is_node_port_address(socket.address) {
@@ -101,7 +120,12 @@ impl<'a> Planner<'a> {
             self.depend(Dependency::Service(service.key.clone()));
             let settings = Settings::of(self.catalog, service);
             // In a loop, the address can only mean a server of the host that shares the port.
-            candidate.behind = self.borrow(Subject { service, settings, port, ..subject });
+            candidate.behind = self.borrow(Subject {
+                service,
+                settings,
+                port,
+                ..subject
+            });
             if let Some(behind) = &candidate.behind
                 && behind.iter().all(|it| it.cluster_weight == 0.0)
             {
@@ -113,10 +137,16 @@ impl<'a> Planner<'a> {
 
 /// Puts what stands behind each front in that front's place, sharing its weight.
 pub(super) fn flatten(mut candidates: Vec<Candidate<'_>>) -> Vec<Candidate<'_>> {
-    let fronts: Vec<_> = candidates.extract_if(.., |it| it.behind.is_some()).collect();
+    let fronts: Vec<_> = candidates
+        .extract_if(.., |it| it.behind.is_some())
+        .collect();
     for mut front in fronts {
         let mut behind = front.behind.take().unwrap_or_default();
-        weights::scale(behind.iter_mut().collect(), front.cluster_weight, front.local_weight);
+        weights::scale(
+            behind.iter_mut().collect(),
+            front.cluster_weight,
+            front.local_weight,
+        );
         candidates.extend(behind.into_iter().map(|inner| Candidate {
             serving: inner.serving && front.serving,
             out: front.out.clone().or(inner.out.clone()),
@@ -129,7 +159,12 @@ pub(super) fn flatten(mut candidates: Vec<Candidate<'_>>) -> Vec<Candidate<'_>> 
 
 /// By name, else by number, else the only port of that protocol.
 fn matching_port<'a>(service: &'a Service, wanted: &ServicePort) -> Option<&'a ServicePort> {
-    let ports = || service.ports.iter().filter(|port| port.protocol == wanted.protocol);
+    let ports = || {
+        service
+            .ports
+            .iter()
+            .filter(|port| port.protocol == wanted.protocol)
+    };
     (ports().find(|port| port.name == wanted.name))
         .or_else(|| ports().find(|port| port.port == wanted.port))
         .or_else(|| ports().next().filter(|_| service.ports.len() == 1))

@@ -10,7 +10,10 @@ const TOLERANCE: f64 = 0.005;
 /// Scales a group so that its weights add up to the given totals, however many members it has.
 pub(super) fn scale(mut group: Vec<&mut Candidate<'_>>, cluster_total: f64, local_total: f64) {
     let factor = |total: f64, sum: f64| if sum > 0.0 { total / sum } else { 0.0 };
-    let cluster = factor(cluster_total, group.iter().map(|it| it.cluster_weight).sum());
+    let cluster = factor(
+        cluster_total,
+        group.iter().map(|it| it.cluster_weight).sum(),
+    );
     let local = factor(local_total, group.iter().map(|it| it.local_weight).sum());
     for member in &mut group {
         member.cluster_weight *= cluster;
@@ -49,14 +52,21 @@ pub(super) fn finish(mut candidates: Vec<Candidate<'_>>) -> Vec<Backend> {
 }
 
 fn round(weight: f64, multiplier: f64) -> u32 {
-    if weight > 0.0 { (weight * multiplier).round().clamp(1.0, MAX_WEIGHT) as u32 } else { 0 }
+    if weight > 0.0 {
+        (weight * multiplier).round().clamp(1.0, MAX_WEIGHT) as u32
+    } else {
+        0
+    }
 }
 
 /// The smallest factor that makes the weights whole. Weighted round robin gives the heaviest
 /// backend a run of connections as long as its lead, so smaller weights mix better.
 fn multiplier(weights: impl Iterator<Item = f64> + Clone) -> f64 {
     let weights = weights.filter(|weight| *weight > 0.0);
-    if weights.clone().all(|weight| weight.fract() == 0.0 && weight <= MAX_WEIGHT) {
+    if weights
+        .clone()
+        .all(|weight| weight.fract() == 0.0 && weight <= MAX_WEIGHT)
+    {
         return 1.0;
     }
     let lightest = weights.clone().fold(f64::INFINITY, f64::min);
