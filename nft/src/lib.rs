@@ -1,1 +1,18 @@
-//! One nftables table as typed values, applied atomically and updated by element.
+#![doc = include_str!("../README.md")]
+#![warn(missing_docs)]
+
+mod element;
+mod error;
+mod layout;
+mod monitor;
+mod netlink;
+mod program;
+pub mod rule;
+mod script;
+mod table;
+
+pub use element::{Change, Element, Value};
+pub use error::Error;
+pub use layout::{Chain, Field, Layout, Rules, Set, SetKind};
+pub use monitor::{Monitor, ignore_sender};
+pub use table::Table;

@@ -1,0 +1,82 @@
+//! Runs `nft`. The `nftables` crate's own runner loses the error text and has no timeout.
+
+use std::{process::Stdio, time::Duration};
+
+use tokio::{io::AsyncWriteExt, process::Command};
+
+use crate::Error;
+
+/// nft quotes the offending input, which can be the whole script.
+const MAX_ERROR_TEXT: usize = 2000;
+
+pub(crate) async fn run(
+    program: &str,
+    arguments: &[&str],
+    input: &[u8],
+    timeout: Duration,
+) -> Result<(), Error> {
+    let mut child = Command::new(program)
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .map_err(Error::Spawn)?;
+    let stdin = child.stdin.take();
+    let feed = async {
+        if let Some(mut stdin) = stdin {
+            // If it stops reading, its exit status and error text say why.
+            let _ = stdin.write_all(input).await;
+        }
+    };
+    let finished = async { tokio::join!(feed, child.wait_with_output()).1 };
+    let output = (tokio::time::timeout(timeout, finished).await)
+        .map_err(|_| Error::Timeout(timeout))?
+        .map_err(Error::Spawn)?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let text = String::from_utf8_lossy(&output.stderr);
+    let text: String = text.trim().chars().take(MAX_ERROR_TEXT).collect();
+    Err(Error::Rejected(format!("{text} ({})", output.status)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failure_carries_the_error_text() {
+        let script = ["-c", "cat >&2; exit 1"];
+        let error = run(
+            "sh",
+            &script,
+            b"Error: no such set",
+            Duration::from_secs(60),
+        )
+        .await;
+        assert_eq!(
+            error.unwrap_err().to_string(),
+            "nft failed: Error: no such set (exit status: 1)"
+        );
+    }
+
+    #[tokio::test]
+    async fn a_program_that_hangs_is_given_up_on() {
+        let error = run(
+            "sleep",
+            &["600"],
+            &vec![0; 1 << 20],
+            Duration::from_millis(50),
+        )
+        .await;
+        assert!(matches!(error, Err(Error::Timeout(_))), "{error:?}");
+    }
+
+    #[tokio::test]
+    async fn a_missing_program_names_the_remedy() {
+        let error = run("/nonexistent/nft", &[], b"", Duration::from_secs(60)).await;
+        assert!(error.unwrap_err().to_string().contains("install nftables"));
+    }
+}

@@ -1,0 +1,228 @@
+//! Reading and writing the table.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use netlink_packet_core::NLM_F_CREATE;
+use nix::libc::{
+    NF_ACCEPT, NFT_MSG_DELCHAIN, NFT_MSG_DELRULE, NFT_MSG_DELSET, NFT_MSG_DELSETELEM,
+    NFT_MSG_DELTABLE, NFT_MSG_GETCHAIN, NFT_MSG_GETRULE, NFT_MSG_GETSET, NFT_MSG_GETSETELEM,
+    NFT_MSG_GETTABLE, NFT_MSG_NEWSETELEM,
+};
+
+use crate::{
+    Chain, Change, Element, Error, Layout, Monitor, Rules, Set,
+    netlink::{Connection, attributes, find, text},
+    program, script,
+};
+
+// From linux/netfilter/nf_tables.h.
+const TABLE_FLAGS: u16 = 2;
+const TABLE_DORMANT: u32 = 1;
+const CHAIN_NAME: u16 = 3;
+const CHAIN_POLICY: u16 = 5;
+const RULE_CHAIN: u16 = 2;
+const RULE_USERDATA: u16 = 7;
+const SET_NAME: u16 = 2;
+const LIST_ELEMENTS: u16 = 3;
+
+/// An attribute's length has 16 bits, and an element takes up to 400 bytes.
+const ELEMENTS_PER_MESSAGE: usize = 150;
+
+/// One table of the `inet` family, in the network namespace that it was opened in.
+pub struct Table {
+    connection: Connection,
+    /// How long `nft` may run; 30 seconds unless changed.
+    pub timeout: Duration,
+}
+
+impl Table {
+    /// Neither creates the table nor requires it.
+    pub fn open(name: &str) -> Result<Self, Error> {
+        Ok(Self {
+            connection: Connection::open(name)?,
+            timeout: Duration::from_secs(30),
+        })
+    }
+
+    /// Watches for changes to the table that were not made through [`Table::commit`].
+    pub fn monitor(&self) -> Result<Monitor, Error> {
+        Ok(Monitor::open(&self.connection.table, self.connection.port)?)
+    }
+
+    /// Adds the sets that are missing and rewrites the chains that differ. Elements stay, and so
+    /// does whatever the layout does not mention. Returns whether anything had to be written.
+    pub async fn ensure(&mut self, layout: &Layout) -> Result<bool, Error> {
+        let flags = self.flags()?;
+        let dormant = flags.is_some_and(|flags| flags & TABLE_DORMANT != 0);
+        let (set_names, comments) = (self.set_names()?, self.comments()?);
+        let sets: Vec<_> = (layout.sets.iter())
+            .filter(|set| !set_names.iter().any(|name| *name == set.name))
+            .collect();
+        let mut chains = Vec::new();
+        for chain in &layout.chains {
+            if comments.get(&chain.name) != Some(&chain.fingerprints())
+                || self.drops_by_default(chain)?
+            {
+                chains.push(chain);
+            }
+        }
+
+        let name = &self.connection.table;
+        let source = script::source(name, &sets, &chains);
+        if let Some(source) = &source {
+            program::run("nft", &["-f", "-"], source.as_bytes(), self.timeout).await?;
+        }
+        let typed = chains
+            .iter()
+            .any(|chain| matches!(chain.rules, Rules::Typed(_)));
+        let json = typed || (source.is_none() && (dormant || flags.is_none() || !sets.is_empty()));
+        if json {
+            let json = serde_json::to_vec(&script::json(name, &sets, &chains))
+                .map_err(std::io::Error::from)?;
+            program::run("nft", &["-j", "-f", "-"], &json, self.timeout).await?;
+        }
+        Ok(json || source.is_some())
+    }
+
+    /// Deletes the chains and sets that the layout does not mention. Returns whether there were any.
+    pub fn trim(&mut self, layout: &Layout) -> Result<bool, Error> {
+        let mut chains: Vec<_> = self.comments()?.into_keys().collect();
+        chains.retain(|name| !layout.chains.iter().any(|chain| chain.name == *name));
+        let mut sets = self.set_names()?;
+        sets.retain(|name| !layout.sets.iter().any(|set| set.name == *name));
+        // Rules refer to sets and chains, and sets to chains.
+        let steps = [
+            (NFT_MSG_DELRULE, RULE_CHAIN, "flush chain", &chains),
+            (NFT_MSG_DELSET, SET_NAME, "delete set", &sets),
+            (NFT_MSG_DELCHAIN, CHAIN_NAME, "delete chain", &chains),
+        ];
+        let mut batch = self.connection.batch();
+        for (command, attribute, verb, names) in steps {
+            for name in names {
+                batch.push(command, 0, format!("{verb} {name}"), |it| {
+                    it.string(attribute, name)
+                });
+            }
+        }
+        batch.commit()?;
+        Ok(!chains.is_empty() || !sets.is_empty())
+    }
+
+    /// Applies all the changes, in order, or none. Runs of one set and verb share a message.
+    pub fn commit(&mut self, changes: &[Change]) -> Result<(), Error> {
+        let mut batch = self.connection.batch();
+        let runs =
+            changes.chunk_by(|a, b| a.is_add() == b.is_add() && a.element().set == b.element().set);
+        for run in runs.flat_map(|run| run.chunks(ELEMENTS_PER_MESSAGE)) {
+            let Some(first) = run.first() else { continue };
+            let set = &first.element().set;
+            let (command, flags, verb) = match first {
+                Change::Add(_) => (NFT_MSG_NEWSETELEM, NLM_F_CREATE, "add elements to"),
+                Change::Delete(_) => (NFT_MSG_DELSETELEM, 0, "delete elements of"),
+            };
+            batch.push(command, flags, format!("{verb} set {set}"), |writer| {
+                writer.string(SET_NAME, set);
+                writer.nest(LIST_ELEMENTS, |writer| {
+                    run.iter().for_each(|it| it.encode(writer))
+                });
+            });
+        }
+        batch.commit()
+    }
+
+    /// The elements of a set, sorted; none if the set or the table is missing.
+    pub fn elements(&mut self, set: &Set) -> Result<Vec<Element>, Error> {
+        let decode = |message: &[u8], elements: &mut Vec<Element>| {
+            let list = attributes(find(message, LIST_ELEMENTS).unwrap_or_default());
+            elements.extend(list.filter_map(|(_, element)| Element::decode(set, element)));
+        };
+        let named = |writer: &mut crate::netlink::Writer| writer.string(SET_NAME, &set.name);
+        let description = format!("list set {}", set.name);
+        let mut elements =
+            absent_as_empty(
+                self.connection
+                    .dump(NFT_MSG_GETSETELEM, &description, named, decode),
+            )?;
+        // A hash table that is being resized shows some elements twice.
+        elements.sort_unstable();
+        elements.dedup();
+        Ok(elements)
+    }
+
+    /// The names of the table's sets; none if the table is missing.
+    pub fn set_names(&mut self) -> Result<Vec<String>, Error> {
+        let decode = |set: &[u8], names: &mut Vec<String>| {
+            names.extend(find(set, SET_NAME).map(|it| text(it).into()))
+        };
+        let mut names =
+            absent_as_empty(
+                self.connection
+                    .dump(NFT_MSG_GETSET, "list sets", |_| {}, decode),
+            )?;
+        // Anonymous sets belong to their rules.
+        names.retain(|name| !name.starts_with("__"));
+        Ok(names)
+    }
+
+    /// Whether the table is there.
+    pub fn exists(&mut self) -> Result<bool, Error> {
+        Ok(self.flags()?.is_some())
+    }
+
+    /// Deletes the table with all that is in it, if it is there.
+    pub fn delete(&mut self) -> Result<(), Error> {
+        let mut batch = self.connection.batch();
+        batch.push(NFT_MSG_DELTABLE, 0, "delete the table".into(), |_| {});
+        absent_as_empty(batch.commit())
+    }
+
+    fn flags(&mut self) -> Result<Option<u32>, Error> {
+        let table = self
+            .connection
+            .get(NFT_MSG_GETTABLE, "read the table", |_| {});
+        absent_as_empty(table.map(|table| Some(number(&table, TABLE_FLAGS).unwrap_or(0))))
+    }
+
+    fn drops_by_default(&mut self, chain: &Chain) -> Result<bool, Error> {
+        if chain.hook.is_none() {
+            return Ok(false);
+        }
+        let found = self.connection.get(NFT_MSG_GETCHAIN, "read a chain", |it| {
+            it.string(CHAIN_NAME, &chain.name)
+        });
+        Ok(number(&absent_as_empty(found)?, CHAIN_POLICY) != Some(NF_ACCEPT as u32))
+    }
+
+    /// The comment of every rule, by chain. Chains are found this way because the kernel can list
+    /// one table's rules, but only all tables' chains.
+    fn comments(&mut self) -> Result<BTreeMap<String, Vec<String>>, Error> {
+        let decode = |rule: &[u8], rules: &mut Vec<(String, String)>| {
+            // nft stores a comment as a type byte, a length byte and the text.
+            let comment = find(rule, RULE_USERDATA)
+                .and_then(|data| data.get(2..))
+                .map_or("", text);
+            rules.extend(find(rule, RULE_CHAIN).map(|chain| (text(chain).into(), comment.into())));
+        };
+        let mut chains: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (chain, comment) in
+            absent_as_empty(
+                self.connection
+                    .dump(NFT_MSG_GETRULE, "list rules", |_| {}, decode),
+            )?
+        {
+            chains.entry(chain).or_default().push(comment);
+        }
+        Ok(chains)
+    }
+}
+
+fn number(attributes: &[u8], kind: u16) -> Option<u32> {
+    Some(u32::from_be_bytes(*find(attributes, kind)?.first_chunk()?))
+}
+
+fn absent_as_empty<T: Default>(result: Result<T, Error>) -> Result<T, Error> {
+    match result {
+        Err(error) if error.is_not_found() => Ok(T::default()),
+        result => result,
+    }
+}
