@@ -4,9 +4,11 @@ mod address;
 mod host;
 mod kernel;
 mod links;
+mod member;
 mod topology;
 
 pub use address::{Pair, Range};
 pub use host::{Host, Output};
 pub use kernel::{RealServer, VirtualServer};
+pub use member::Member;
 pub use topology::*;
