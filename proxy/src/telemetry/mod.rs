@@ -3,6 +3,7 @@
 mod health;
 mod metrics;
 mod process;
+mod requests;
 
 pub use health::{Health, Report};
 pub use metrics::{HealthEndpoint, Metrics, SyncKind, Traffic};
