@@ -37,6 +37,8 @@ pub enum Command {
     Plan(PlanArgs),
     /// Remove everything that portway put in this node's kernel, and nothing else
     Cleanup(CleanupArgs),
+    /// Publish dns-name annotations, and serve clusterset.local if asked to
+    Controller(crate::controller::Args),
 }
 
 #[derive(Clone, Debug, Args)]

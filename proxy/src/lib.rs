@@ -3,6 +3,7 @@
 pub mod catalog;
 pub mod cli;
 pub mod config;
+pub mod controller;
 pub mod events;
 pub mod host;
 pub mod http;

@@ -6,6 +6,8 @@ mod failure;
 mod limits;
 mod metrics;
 mod request;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod watch;
 

@@ -1,0 +1,11 @@
+//! An authoritative server for `clusterset.local`.
+
+mod answer;
+mod server;
+#[cfg(test)]
+mod tests;
+mod zone;
+
+pub use answer::reply;
+pub use server::Server;
+pub use zone::{Entry, Zone};

@@ -1,0 +1,163 @@
+//! `portway controller`: the one part that writes to the API, so that node proxies need not.
+
+mod dns;
+mod lease;
+mod names;
+mod view;
+
+use std::{
+    future::{pending, ready},
+    net::SocketAddr,
+    sync::{Arc, PoisonError, RwLock},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use http::StatusCode;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, watch},
+};
+
+use self::{lease::Election, names::Claims, view::View};
+use crate::{
+    config::Config,
+    events::Events,
+    http::server,
+    model::{Kind, Update},
+    source::api::Api,
+};
+
+/// Lets a burst of changes cost one pass over the claims.
+const BATCH: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Args {
+    /// Serve the clusterset.local zone on this address, over UDP and TCP [default: off]
+    #[arg(long, value_name = "IP:PORT")]
+    clusterset_dns_address: Option<SocketAddr>,
+    /// Answer /livez and /readyz on this address
+    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:10268")]
+    health_address: SocketAddr,
+    /// The namespace of the Lease that elects the leader
+    #[arg(long, value_name = "NAME", default_value = "kube-system")]
+    lease_namespace: String,
+    /// How long the others wait for a leader that has gone silent
+    #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = clap::value_parser!(u64).range(2..=3600))]
+    lease_seconds: u64,
+}
+
+/// Runs until SIGTERM or SIGINT.
+pub async fn run(args: Args, config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let api = Api::configure(config.kubeconfig.as_deref(), config.master.as_deref()).await?;
+    let mut kinds = vec![Kind::Service, Kind::ServiceImport, Kind::Node];
+    // Slices are most of a cluster's churn, and only the zone needs them.
+    kinds.extend(args.clusterset_dns_address.map(|_| Kind::EndpointSlice));
+    let view = Arc::new(RwLock::new(View::new(config.policy, &kinds)));
+    let (sender, updates) = mpsc::channel(1024);
+    let (wanted, claims) = watch::channel(Claims::new());
+
+    let host = nix::unistd::gethostname()?;
+    let host = host.to_string_lossy();
+    let mut election = Election::new(
+        kube::Api::namespaced(api.client(), &args.lease_namespace),
+        format!("{host}_{:08x}", fastrand::u32(..)),
+        Duration::from_secs(args.lease_seconds),
+    );
+
+    let result = tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        () = api.watch(&kinds, sender) => Ok(()),
+        () = follow(updates, &view, wanted) => Ok(()),
+        () = campaign(&mut election, &api, &host, claims) => Ok(()),
+        result = serve_health(args.health_address, view.clone()) => result,
+        result = serve_zone(args.clusterset_dns_address, &view) => result,
+    };
+    election.resign().await;
+    result
+}
+
+/// Sends nothing until the whole cluster has been read.
+async fn follow(
+    mut updates: mpsc::Receiver<Update>,
+    view: &RwLock<View>,
+    wanted: watch::Sender<Claims>,
+) {
+    let mut batch = Vec::new();
+    while updates.recv_many(&mut batch, usize::MAX).await > 0 {
+        {
+            let mut view = view.write().unwrap_or_else(PoisonError::into_inner);
+            let was_complete = view.is_complete();
+            view.apply(batch.drain(..));
+            if view.is_complete() {
+                let claims = view.claims();
+                if !was_complete || claims != *wanted.borrow() {
+                    wanted.send_replace(claims);
+                }
+            }
+        }
+        tokio::time::sleep(BATCH).await;
+    }
+}
+
+async fn campaign(
+    election: &mut Election,
+    api: &Api,
+    host: &str,
+    mut claims: watch::Receiver<Claims>,
+) {
+    // A leader that had not read everything would remove names that are still wanted.
+    if claims.changed().await.is_err() {
+        return;
+    }
+    tracing::info!("read the cluster; standing for election");
+    loop {
+        let events = Events::new(Some(api.client()), host);
+        election
+            .lead(names::publish(api.client(), events, claims.clone()))
+            .await;
+    }
+}
+
+/// A replica stays ready while the API server is away, since what it last read is the best answer.
+async fn serve_health(address: SocketAddr, view: Arc<RwLock<View>>) -> Result<()> {
+    let listener = server::bind(address)
+        .with_context(|| format!("cannot listen on --health-address {address}"))?;
+    let answer = move |request: server::Request| {
+        let complete = view.read().is_ok_and(|view| view.is_complete());
+        ready(match request.uri().path() {
+            "/readyz" if !complete => server::text(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "still reading the cluster\n",
+            ),
+            "/readyz" | "/livez" => server::text(StatusCode::OK, "ok\n"),
+            _ => server::text(StatusCode::NOT_FOUND, "not found\n"),
+        })
+    };
+    match server::Server::default().run(listener, answer).await {}
+}
+
+async fn serve_zone(address: Option<SocketAddr>, view: &RwLock<View>) -> Result<()> {
+    let Some(address) = address else {
+        return pending().await;
+    };
+    let server = dns::Server::bind(address);
+    let server =
+        server.with_context(|| format!("cannot listen on --clusterset-dns-address {address}"))?;
+    tracing::info!(%address, "serving clusterset.local");
+    let reply = |request: &[u8], transport| {
+        let view = view.read().unwrap_or_else(PoisonError::into_inner);
+        dns::reply(
+            request,
+            transport,
+            Some(&*view).filter(|view| view.is_complete()),
+        )
+    };
+    server.run(reply).await;
+    Ok(())
+}
