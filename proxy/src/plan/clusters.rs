@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     catalog::{Catalog, Dependency},
-    model::{ClusterAffinity, EndpointSlice, Kind, Name, Producer, Reason, Service},
+    model::{ClusterAffinity, EndpointSlice, Kind, Name, Producer, Reason, Service, TrafficPolicy},
 };
 
 /// Karmada names the slices of a derived Service `imported-<cluster>-<source slice>`.
@@ -27,9 +27,6 @@ impl<'a> Planner<'a> {
 
         // Submariner's entry for a cluster is that cluster's ClusterIP. Where another producer
         // lists the pods behind it, the two are the same backends.
-        let is_submariner = |slice: &EndpointSlice| {
-            (slice.imported.as_ref()).is_some_and(|it| it.producer == Producer::Submariner)
-        };
         let described: Vec<Name> = (slices.iter())
             .filter(|(slice, _)| !is_submariner(slice) && slice.port_for(subject.port).is_some())
             .filter(|(slice, _)| !slice.endpoints.is_empty())
@@ -60,8 +57,8 @@ impl<'a> Planner<'a> {
         }
         let rest = slice.key.name.strip_prefix(KARMADA_SLICE_PREFIX)?;
         let import = self.import_behind(subject.service);
-        // The source slice is named after its Service, which settles `a-b` against `a`.
-        let exported = import.map_or("", |import| &import.key.name);
+        let exported = subject.service.key.name.strip_prefix("derived-");
+        let exported = import.map(|import| &*import.key.name).or(exported)?;
         let target = subject.settings.find(|it| it.target_port.get(subject.port));
         let known = (import.iter().filter_map(|it| it.import.as_ref()))
             .flat_map(|import| &import.clusters)
@@ -79,11 +76,7 @@ impl<'a> Planner<'a> {
                     .map(|(name, _)| name),
             )
             .chain(&self.catalog.policy().cluster_name);
-        let matches = known.filter_map(|name| {
-            let source = rest.strip_prefix(&**name)?.strip_prefix('-')?;
-            Some((source.starts_with(exported), name.len(), name))
-        });
-        matches.max().map(|(_, _, name)| name.clone())
+        karmada_cluster(rest, exported, known)
     }
 
     /// The Service itself if it is an import, else the import that it was derived from.
@@ -163,14 +156,50 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn check_import(&mut self, service: &'a Service) {
-        if service.key.kind == Kind::ServiceImport && self.all_slices(service).is_empty() {
+        if service.key.kind != Kind::ServiceImport {
+            return;
+        }
+        let slices = self.all_slices(service);
+        // Submariner's entry for this cluster leads to pods that may be on this node.
+        let may_be_local =
+            |slice: &&EndpointSlice| slice.imported.is_none() || is_submariner(slice);
+        if slices.is_empty() {
             let message = format!(
                 "the import has no EndpointSlices: none here is labelled multicluster.kubernetes.io/service-name={0} or kubernetes.io/service-name=derived-{0}; check that the Service is exported, and that the exporting cluster serves discovery.k8s.io/v1 (Kubernetes 1.21 or later)",
                 service.key.name
             );
             self.warn(Reason::NoBackends, message);
+        } else if service.internal_policy == TrafficPolicy::Local
+            && !slices.iter().any(may_be_local)
+        {
+            let message = "internalTrafficPolicy is Local and imported endpoints are never on this node; export the Service with policy Cluster, and use portway.dev/cluster-affinity to prefer this cluster";
+            self.warn(Reason::NoBackends, message.into());
         }
     }
+}
+
+/// Finds the cluster in `<cluster>-<source slice>`, where both parts may contain hyphens.
+fn karmada_cluster<'n>(
+    name: &str,
+    exported: &str,
+    known: impl Iterator<Item = &'n Name>,
+) -> Option<Name> {
+    // A cluster's own controller names slices `<Service>-<suffix>`.
+    let stem = format!("{exported}-");
+    let matches = known.filter_map(|cluster| {
+        let source = name.strip_prefix(&**cluster)?.strip_prefix('-')?;
+        Some((source.starts_with(&stem), cluster.len(), cluster))
+    });
+    let best = matches.max();
+    match (best, name.rsplit_once(&format!("-{stem}"))) {
+        // The name says more than a bare prefix: `eu-west-web-1` is not from `eu`.
+        (None | Some((false, ..)), Some((cluster, _))) => Some(cluster.into()),
+        _ => best.map(|(_, _, cluster)| cluster.clone()),
+    }
+}
+
+fn is_submariner(slice: &EndpointSlice) -> bool {
+    (slice.imported.as_ref()).is_some_and(|it| it.producer == Producer::Submariner)
 }
 
 /// Narrows the pool to the preferred clusters, if they have a backend in it.
@@ -230,4 +259,26 @@ fn share_of(catalog: &Catalog, subject: Subject<'_>, candidate: &Candidate<'_>) 
     weights
         .find(|(name, _)| Some(name) == cluster)
         .map_or(1, |(_, share)| *share)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_karmada_slices_name_gives_its_cluster() {
+        for (name, known, expected) in [
+            ("eu-west-web-x1", "eu eu-west", Some("eu-west")),
+            ("eu-web-x1", "eu eu-web", Some("eu")),
+            ("eu-web-web-x1", "", Some("eu-web")),
+            ("eu-west-web-x1", "eu", Some("eu-west")),
+            ("eu-website-web-x1", "eu", Some("eu-website")),
+            ("eu-west-by-hand", "eu eu-west", Some("eu-west")),
+            ("eu-west-by-hand", "us", None),
+        ] {
+            let known: Vec<Name> = known.split_whitespace().map(Name::from).collect();
+            let found = karmada_cluster(name, "web", known.iter());
+            assert_eq!(found.as_deref(), expected, "{name} among {known:?}");
+        }
+    }
 }
