@@ -1,6 +1,12 @@
 //! The rules that a proxy is judged by, one file per topic.
 
 mod cluster_ip;
+mod failover;
+mod import_setup;
+mod imports;
+mod karmada;
+mod manifests;
+mod submariner;
 
 use anyhow::Result;
 
@@ -9,6 +15,12 @@ use crate::world::{Case, Kind};
 pub fn all() -> Vec<Scenario> {
     let mut all = Vec::new();
     all.extend(cluster_ip::scenarios());
+    all.extend(failover::scenarios());
+    all.extend(import_setup::scenarios());
+    all.extend(imports::scenarios());
+    all.extend(karmada::scenarios());
+    all.extend(manifests::scenarios());
+    all.extend(submariner::scenarios());
     all
 }
 

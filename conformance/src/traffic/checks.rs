@@ -127,6 +127,27 @@ impl Host {
         Ok(Replies(replies.concat()))
     }
 
+    /// Waits until new connections are shared in these proportions, give or take 7 points.
+    pub fn splits(&self, front: &Front, shares: &[(&Backend, usize)]) -> Result<()> {
+        let backends: Vec<_> = shares.iter().map(|(backend, _)| *backend).collect();
+        self.reaches(front, &backends)?;
+        let total: usize = shares.iter().map(|(_, share)| share).sum();
+        eventually(|| {
+            let replies = self.tally(front, 80)?;
+            for (backend, share) in shares {
+                let percent = replies.of(backend).0.len() * 100 / replies.0.len();
+                let expected = share * 100 / total;
+                ensure!(
+                    percent.abs_diff(expected) <= 7,
+                    "{} should get {expected}% of {:?}",
+                    backend.name,
+                    replies.counts()
+                );
+            }
+            Ok(())
+        })
+    }
+
     /// Opens one lasting flow to each target, waiting until it is answered.
     pub fn open(&self, front: &Front) -> Result<Flows> {
         let flows = in_parallel(front.targets()?, |target| {
