@@ -1,9 +1,12 @@
 //! The rules that a proxy is judged by, one file per topic.
 
 mod cluster_ip;
+mod configuration;
 mod failover;
+mod health_ports;
 mod import_setup;
 mod imports;
+mod ipvs_client;
 mod karmada;
 mod manifests;
 mod submariner;
@@ -21,6 +24,9 @@ pub fn all() -> Vec<Scenario> {
     all.extend(karmada::scenarios());
     all.extend(manifests::scenarios());
     all.extend(submariner::scenarios());
+    all.extend(ipvs_client::scenarios());
+    all.extend(health_ports::scenarios());
+    all.extend(configuration::scenarios());
     all
 }
 
