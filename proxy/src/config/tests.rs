@@ -285,3 +285,24 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_manual_names_every_setting() {
+    let page = |name| {
+        fs::read_to_string(format!("{}/../docs/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    };
+    let manual = page("compatibility.md") + &page("configuration.md");
+    let names = |name: &str| manual.contains(&format!("`{name}`"));
+    for setting in settings::all() {
+        let mut sections = ["winkernel", "logging.options"].into_iter();
+        let field = sections
+            .find(|section| setting.field.starts_with(section))
+            .unwrap_or(setting.field);
+        assert!(field.is_empty() || names(field), "{field}");
+        assert!(
+            setting.flag.is_empty() || names(&format!("--{}", setting.flag)),
+            "--{}",
+            setting.flag
+        );
+    }
+}
