@@ -1,9 +1,10 @@
 //! The demonstration: portway on a file, with no cluster.
 
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::lab::checkout;
 use crate::net::{CLUSTER_CIDR, LAN, Network, Node, VIP_CIDR};
@@ -11,7 +12,7 @@ use crate::traffic::{Dial, Front};
 
 const MANIFEST: &str = "examples/demo.yaml";
 
-pub fn run(logs: &Path) -> Result<()> {
+pub fn run(logs: &Path, out: &mut dyn Write) -> Result<()> {
     let network = Network::new()?;
     let (node, pod) = (network.node(Node::A), network.pod(Node::A)?);
     // The addresses that the manifest names.
@@ -22,10 +23,11 @@ pub fn run(logs: &Path) -> Result<()> {
         outside.serve_on("second", address, 30363)?,
     ];
 
-    println!(
+    writeln!(
+        out,
         "\n$ cat {MANIFEST}\n{}",
         std::fs::read_to_string(checkout(MANIFEST))?
-    );
+    )?;
     let cluster_cidr = format!("--cluster-cidr={}", CLUSTER_CIDR.v4);
     let flags = [
         "--manifests",
@@ -34,7 +36,7 @@ pub fn run(logs: &Path) -> Result<()> {
         "--conntrack-max-per-core=0",
         "--oom-score-adj=0",
     ];
-    println!("$ portway {} &", flags.join(" "));
+    writeln!(out, "$ portway {} &", flags.join(" "))?;
     let portway = node.spawn(
         Command::new("portway")
             .args(flags)
@@ -44,17 +46,18 @@ pub fn run(logs: &Path) -> Result<()> {
 
     let front = Front::new([VIP_CIDR.nth(1).v4], 6379).tcp();
     pod.reaches(&front, &[&backends[0], &backends[1]])
-        .inspect_err(|_| print!("{}", portway.log()))?;
-    println!("\nA pod at {} connects four times:", pod.ips.v4);
+        .with_context(|| portway.log())?;
+    writeln!(out, "\nA pod at {} connects four times:", pod.ips.v4)?;
     for target in front.targets()?.repeat(4) {
         let reply = pod.ask(target, Dial::default())?;
-        println!(
+        writeln!(
+            out,
             "  {} is answered by {}, which sees the client as {}",
             target.address,
             reply.local,
             reply.source.ip()
-        );
+        )?;
     }
-    print!("\n$ ipvsadm -Ln\n{}", node.run(&["ipvsadm", "-Ln"])?);
+    write!(out, "\n$ ipvsadm -Ln\n{}", node.run(&["ipvsadm", "-Ln"])?)?;
     Ok(())
 }

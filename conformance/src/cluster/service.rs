@@ -120,6 +120,13 @@ impl<'a> ServiceSpec<'a> {
         self.ingress(json!(ips.both().map(|ip| json!({ "ip": ip }))))
     }
 
+    /// Every kind of external front: NodePorts, and new external and load balancer IPs that
+    /// outside hosts send to node A.
+    pub fn exposed(self) -> Self {
+        let [external, balancer] = [(); 2].map(|()| self.case.routed_ips(Node::A));
+        self.external_ips(external).load_balancer(balancer)
+    }
+
     /// A LoadBalancer with this `status.loadBalancer.ingress`.
     pub fn ingress(mut self, ingress: Value) -> Self {
         self.ingress = Some(ingress);
@@ -190,7 +197,7 @@ impl<'a> Service<'a> {
 
     pub fn cluster_ips(&self) -> Vec<IpAddr> {
         items(&self.object["spec"]["clusterIPs"])
-            .filter_map(|ip| ip.as_str()?.parse().ok())
+            .filter_map(address)
             .collect()
     }
 
@@ -202,6 +209,29 @@ impl<'a> Service<'a> {
     /// `port` on an externalIP, a load balancer IP or a VIP.
     pub fn at(&self, ips: Pair, port: u16) -> Front {
         self.front(&ips.both(), port, "port")
+    }
+
+    pub fn external_ip(&self, port: u16) -> Front {
+        let ips = items(&self.object["spec"]["externalIPs"]).filter_map(address);
+        self.front(&ips.collect::<Vec<_>>(), port, "port")
+    }
+
+    pub fn load_balancer_ip(&self, port: u16) -> Front {
+        let ingress = items(&self.object["status"]["loadBalancer"]["ingress"]);
+        let ips = ingress.filter_map(|entry| address(&entry["ip"]));
+        self.front(&ips.collect::<Vec<_>>(), port, "port")
+    }
+
+    /// The external IPs, the load balancer IPs and node A's NodePort.
+    pub fn external_fronts(&self, port: u16) -> Front {
+        let node_port = self.node_port(Node::A, port);
+        node_port
+            .and(&self.external_ip(port))
+            .and(&self.load_balancer_ip(port))
+    }
+
+    pub fn every_front(&self, port: u16) -> Front {
+        self.cluster_ip(port).and(&self.external_fronts(port))
     }
 
     /// The NodePort of `port` on the node's main addresses.
@@ -299,6 +329,10 @@ impl<'a> Service<'a> {
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
+}
+
+fn address(text: &Value) -> Option<IpAddr> {
+    text.as_str()?.parse().ok()
 }
 
 fn put(object: &mut Value, key: &str, value: Value) {

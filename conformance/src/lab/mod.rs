@@ -37,7 +37,7 @@ pub struct Options {
     /// The proxy under test
     #[arg(long, value_enum, default_value = "portway")]
     proxy: Kind,
-    /// Leave out the scenarios that only portway can pass
+    /// Run the rules that kube-proxy sets, even those where portway is known to differ
     #[arg(long)]
     common: bool,
     /// Run this shell script in a world, in place of scenarios
@@ -96,8 +96,13 @@ impl Options {
         all.retain(|scenario| {
             self.names.is_empty() || self.names.iter().any(|name| scenario.name.contains(name))
         });
+        all.retain(|scenario| scenario.applies_to(self.proxy));
         all.retain(|scenario| {
-            scenario.applies_to(self.proxy) && !(self.common && scenario.portway_only)
+            if self.common {
+                !scenario.portway_only
+            } else {
+                scenario.difference.is_none()
+            }
         });
         ensure!(
             !all.is_empty(),
@@ -161,7 +166,7 @@ fn work(options: &Options, scenarios: &[Scenario], api_host: std::net::IpAddr) -
     let directory = options.run_directory()?;
     let connect = |lane| control_plane::connect(&directory, api_host, lane);
     if options.demo {
-        crate::demo::run(&directory).map(|()| true)
+        crate::demo::run(&directory, &mut std::io::stdout()).map(|()| true)
     } else if let Some(script) = &options.script {
         script::run(script, options, &connect(0)?, &directory)
     } else {

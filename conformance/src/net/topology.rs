@@ -77,6 +77,7 @@ pub struct Network {
     nodes: [Host; 2],
     /// No address is handed out twice, so no scenario meets another's connection state.
     serial: AtomicU32,
+    chosen: AtomicU32,
 }
 
 impl Network {
@@ -93,6 +94,7 @@ impl Network {
             gateway,
             nodes,
             serial: AtomicU32::new(2),
+            chosen: AtomicU32::new(0),
         })
     }
 
@@ -145,6 +147,11 @@ impl Network {
     /// Unused addresses inside `--vip-cidrs`.
     pub fn vips(&self) -> Pair {
         VIP_CIDR.nth(256 + self.next())
+    }
+
+    /// Unused ClusterIPs, from the band that the API server leaves for choosing by hand.
+    pub fn cluster_ips(&self) -> Pair {
+        SERVICE_CIDR.nth(100 + self.chosen.fetch_add(1, Ordering::Relaxed))
     }
 
     /// Unused addresses on the LAN.

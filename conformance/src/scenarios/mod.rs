@@ -1,15 +1,35 @@
 //! The rules that a proxy is judged by, one file per topic.
 
+mod address_guards;
+mod affinity;
+mod annotations;
+mod changes;
 mod cluster_ip;
+mod companion;
 mod configuration;
+mod controller_manager;
+mod draining;
+mod external;
 mod failover;
+mod health_check_port;
 mod health_ports;
 mod import_setup;
 mod imports;
 mod ipvs_client;
 mod karmada;
+mod large_packets;
+mod local_detection;
 mod manifests;
+mod masquerade;
+mod node_port;
+mod restart;
+mod selection;
+mod source_ranges;
+mod statistics;
 mod submariner;
+mod topology;
+mod traffic_policy;
+mod udp_flows;
 
 use anyhow::Result;
 
@@ -17,16 +37,36 @@ use crate::world::{Case, Kind};
 
 pub fn all() -> Vec<Scenario> {
     let mut all = Vec::new();
+    all.extend(address_guards::scenarios());
+    all.extend(affinity::scenarios());
+    all.extend(annotations::scenarios());
+    all.extend(changes::scenarios());
     all.extend(cluster_ip::scenarios());
+    all.extend(companion::scenarios());
+    all.extend(configuration::scenarios());
+    all.extend(controller_manager::scenarios());
+    all.extend(draining::scenarios());
+    all.extend(external::scenarios());
     all.extend(failover::scenarios());
+    all.extend(health_check_port::scenarios());
+    all.extend(health_ports::scenarios());
     all.extend(import_setup::scenarios());
     all.extend(imports::scenarios());
-    all.extend(karmada::scenarios());
-    all.extend(manifests::scenarios());
-    all.extend(submariner::scenarios());
     all.extend(ipvs_client::scenarios());
-    all.extend(health_ports::scenarios());
-    all.extend(configuration::scenarios());
+    all.extend(karmada::scenarios());
+    all.extend(large_packets::scenarios());
+    all.extend(local_detection::scenarios());
+    all.extend(manifests::scenarios());
+    all.extend(masquerade::scenarios());
+    all.extend(node_port::scenarios());
+    all.extend(restart::scenarios());
+    all.extend(selection::scenarios());
+    all.extend(source_ranges::scenarios());
+    all.extend(statistics::scenarios());
+    all.extend(submariner::scenarios());
+    all.extend(topology::scenarios());
+    all.extend(traffic_policy::scenarios());
+    all.extend(udp_flows::scenarios());
     all
 }
 
@@ -58,6 +98,7 @@ pub struct Scenario {
     pub portway_only: bool,
     pub ipvs_only: bool,
     pub controller_manager: bool,
+    pub difference: Option<&'static str>,
 }
 
 /// A scenario that shares a world and its two running proxies with others, so it must leave the
@@ -75,6 +116,7 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         portway_only: false,
         ipvs_only: false,
         controller_manager: false,
+        difference: None,
     }
 }
 
@@ -107,6 +149,15 @@ impl Scenario {
     pub fn with_controller_manager(self) -> Self {
         Self {
             controller_manager: true,
+            ..self
+        }
+    }
+
+    /// A rule of kube-proxy's that portway is documented not to follow. Only the comparison runs
+    /// it, and prints the reason beside the result.
+    pub fn differs(self, reason: &'static str) -> Self {
+        Self {
+            difference: Some(reason),
             ..self
         }
     }

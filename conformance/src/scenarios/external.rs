@@ -1,0 +1,182 @@
+//! externalIPs and load balancer IPs: addresses that belong to someone else.
+
+use super::prelude::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario(every_kind_of_client_reaches_them),
+        scenario(no_backends_means_refusal_on_every_front),
+        scenario(other_ports_still_reach_the_addresses_owner),
+        scenario(ip_mode_proxy_and_host_names_are_not_captured),
+        scenario(the_front_follows_the_status),
+        scenario(a_nodes_address_is_captured_on_the_declared_port_only).own_world(),
+        scenario(the_api_servers_address_is_captured_on_the_declared_port_only).own_world(),
+        scenario(no_service_can_capture_the_path_to_the_api_server)
+            .own_world()
+            .portway_only(),
+        scenario(of_two_services_on_one_front_the_older_wins).portway_only(),
+    ]
+}
+
+/// A routed address that no interface holds.
+fn every_kind_of_client_reaches_them(t: &Case) -> Result<()> {
+    let (a, b) = (t.backend(A, "a")?, t.backend(B, "b")?);
+    let web = t
+        .service("web")
+        .port(80)
+        .exposed()
+        .set("allocateLoadBalancerNodePorts", false)
+        .backed_by(&[&a, &b])?;
+    for client in [&t.outside()?, &t.pod(B)?, t.node(B)] {
+        client.reaches(
+            &web.external_ip(80).and(&web.load_balancer_ip(80)),
+            &[&a, &b],
+        )?;
+    }
+    Ok(())
+}
+
+fn no_backends_means_refusal_on_every_front(t: &Case) -> Result<()> {
+    let web = t.service("web").port(80).exposed().apply()?;
+    for client in [&t.outside()?, &t.pod(A)?, t.node(A)] {
+        client.is_refused(&web.external_fronts(80))?;
+    }
+    Ok(())
+}
+
+fn other_ports_still_reach_the_addresses_owner(t: &Case) -> Result<()> {
+    let (pod, owner, b) = (t.pod(A)?, t.outside()?, t.backend(B, "b")?);
+    t.route_to_pods(&owner)?;
+    let (_shadowed, other) = (owner.serve("shadowed", 80)?, owner.serve("other", 22)?);
+    let web = t
+        .service("web")
+        .port(80)
+        .load_balancer(owner.ips)
+        .backed_by(&[&b])?;
+    for client in [&pod, t.node(A)] {
+        client.reaches(&web.load_balancer_ip(80), &[&b])?;
+        client.still_reaches(&other.direct(), &[&other])?;
+    }
+    // A balancer probes the node from that same address.
+    owner.reaches(&web.node_port(A, 80), &[&b])?;
+    Ok(())
+}
+
+fn ip_mode_proxy_and_host_names_are_not_captured(t: &Case) -> Result<()> {
+    let (client, balancer, b) = (
+        t.pod(A)?,
+        t.outside()?.serve("balancer", 80)?,
+        t.backend(B, "b")?,
+    );
+    t.route_to_pods(&balancer.host)?;
+    let [v4, v6] = balancer
+        .host
+        .ips
+        .both()
+        .map(|ip| json!({ "ip": ip, "ipMode": "Proxy" }));
+    let web = t
+        .service("web")
+        .port(80)
+        .ingress(json!([v4, v6, { "hostname": "balancer.example" }]))
+        .backed_by(&[&b])?;
+    client.reaches(&web.node_port(A, 80), &[&b])?;
+    client.still_reaches(&web.load_balancer_ip(80), &[&balancer])?;
+    Ok(())
+}
+
+fn the_front_follows_the_status(t: &Case) -> Result<()> {
+    let (client, b) = (t.outside()?, t.backend(B, "b")?);
+    let before = t
+        .service("web")
+        .port(80)
+        .load_balancer(t.routed_ips(A))
+        .backed_by(&[&b])?;
+    client.reaches(&before.load_balancer_ip(80), &[&b])?;
+    let after = before.edit().load_balancer(t.routed_ips(B)).apply()?;
+    client.reaches(&after.load_balancer_ip(80), &[&b])?;
+    client.cannot_reach(&before.load_balancer_ip(80))
+}
+
+/// A cloud that translates a floating IP to one node's address, and reports both.
+fn a_nodes_address_is_captured_on_the_declared_port_only(t: &Case) -> Result<()> {
+    t.start_proxies(&[])?;
+    let (b, kubelet) = (t.backend(B, "b")?, t.node(A).serve("kubelet", 10_250)?);
+    let [v4, v6] = A.ips().both().map(|ip| json!({ "ip": ip }));
+    let floating = json!({ "ip": t.routed_ips(A).v4, "ipMode": "Proxy" });
+    let web = t
+        .service("web")
+        .port(80)
+        .ingress(json!([floating, v4, v6]))
+        .backed_by(&[&b])?;
+    // To node B and its pods, the address is a peer's.
+    for client in [&t.outside()?, &t.pod(A)?, t.node(A), &t.pod(B)?, t.node(B)] {
+        client.reaches(&web.at(A.ips(), 80).and(&web.node_port(A, 80)), &[&b])?;
+        client.still_reaches(&kubelet.direct(), &[&kubelet])?;
+    }
+
+    web.delete()?;
+    t.node(B).is_refused(&web.at(A.ips(), 80))?;
+    t.node(B).still_reaches(&kubelet.direct(), &[&kubelet])?;
+    Ok(())
+}
+
+fn the_api_servers_address_is_captured_on_the_declared_port_only(t: &Case) -> Result<()> {
+    t.proxy(A).start()?;
+    let b = t.backend(B, "b")?;
+    let web = t
+        .service("web")
+        .port(80)
+        .external_ips(World::api_ips())
+        .backed_by(&[&b])?;
+    t.pod(A)?.reaches(&web.external_ip(80), &[&b])?;
+    reconnects(t)
+}
+
+fn no_service_can_capture_the_path_to_the_api_server(t: &Case) -> Result<()> {
+    t.proxy(A).start()?;
+    let (b, port) = (t.backend(B, "b")?, World::api_address().port());
+    t.service("external")
+        .port(port)
+        .external_ips(World::api_ips())
+        .backed_by(&[&b])?;
+    t.service("balanced")
+        .port(port)
+        .load_balancer(World::api_ips())
+        .backed_by(&[&b])?;
+    t.settle()?;
+    reconnects(t)
+}
+
+/// Shows that the proxies can still open a new connection to the API server.
+fn reconnects(t: &Case) -> Result<()> {
+    t.cut_api();
+    t.restore_api()?;
+    t.settle()
+}
+
+fn of_two_services_on_one_front_the_older_wins(t: &Case) -> Result<()> {
+    let (client, a, b, ips) = (
+        t.outside()?,
+        t.backend(A, "a")?,
+        t.backend(B, "b")?,
+        t.routed_ips(A),
+    );
+    // Ages are in whole seconds; on a tie, the names give the same order.
+    let older = t
+        .service("first")
+        .port(80)
+        .external_ips(ips)
+        .backed_by(&[&a])?;
+    let newer = t
+        .service("second")
+        .port(80)
+        .port(81)
+        .load_balancer(ips)
+        .backed_by(&[&b])?;
+    newer.is_warned(&["first"])?;
+    client.reaches(&ips.port(81), &[&b])?;
+    client.reaches(&ips.port(80), &[&a])?;
+    older.delete()?;
+    client.reaches(&ips.port(80), &[&b])?;
+    Ok(())
+}
