@@ -131,6 +131,10 @@ impl Api {
     ) -> Result<T> {
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
         block_on(call(self.collection(object)?, name))
+            .map_err(|error| match error {
+                kube::Error::Api(status) => anyhow::anyhow!(status.message),
+                other => other.into(),
+            })
             .with_context(|| format!("{verb} {} {name}", object["kind"]))
     }
 

@@ -104,6 +104,11 @@ impl<'a> ServiceSpec<'a> {
             .set("ipFamilies", json!([family]))
     }
 
+    pub fn cluster_ips(self, ips: Pair) -> Self {
+        self.set("clusterIP", json!(ips.v4))
+            .set("clusterIPs", json!(ips.both()))
+    }
+
     pub fn headless(self) -> Self {
         self.set("clusterIP", "None")
     }

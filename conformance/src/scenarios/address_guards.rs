@@ -148,7 +148,7 @@ fn no_range_lets_a_vip_capture_a_node_a_pod_or_a_service(t: &Case) -> Result<()>
     });
     t.service("web")
         .port(8080)
-        .set("clusterIPs", json!(ips.both()))
+        .cluster_ips(ips)
         .backed_by(&[&pod])?;
     t.settle()?;
     for (claim, (name, ips, owner)) in claims.into_iter().zip(cases) {

@@ -103,7 +103,7 @@ fn deleting_and_recreating_keeps_streams(t: &Case) -> Result<()> {
     let web = t
         .service("web")
         .port(80)
-        .set("clusterIPs", json!(t.cluster_ips().both()))
+        .cluster_ips(t.cluster_ips())
         .backed_by(&[&b])?;
     let streams = client.open(&web.cluster_ip(80).tcp())?;
     web.delete()?;
@@ -123,13 +123,13 @@ fn an_address_passes_to_another_service(t: &Case) -> Result<()> {
     let old = t
         .service("old")
         .port(80)
-        .set("clusterIPs", json!(ips.both()))
+        .cluster_ips(ips)
         .backed_by(&[&a])?;
     client.reaches(&ips.port(80), &[&a])?;
     old.delete()?;
     t.service("new")
         .port(80)
-        .set("clusterIPs", json!(ips.both()))
+        .cluster_ips(ips)
         .backed_by(&[&b])?;
     client.reaches(&ips.port(80), &[&b])?;
     Ok(())

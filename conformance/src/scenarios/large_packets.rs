@@ -54,8 +54,9 @@ fn requests_pass_a_narrow_path_to_the_backend(t: &Case) -> Result<()> {
 fn replies_pass_a_narrow_path_to_the_client(t: &Case) -> Result<()> {
     let client = t.outside()?;
     narrow(t, client.ips, |_| "dev eth0".to_owned())?;
-    // A backend remembers a path's MTU, so each policy gets its own.
-    let (a, b) = (t.backend(A, "a")?, t.backend(B, "b")?);
+    // A backend remembers a path's MTU, so each policy gets its own. The remote one is no pod:
+    // br_netfilter on its node would join IPv6 fragments again, with or without a proxy.
+    let (a, b) = (t.backend(A, "a")?, t.outside()?.serve("b", 8080)?);
     let cluster = t.service("cluster").port(80).exposed().backed_by(&[&b])?;
     let local = t
         .service("local")

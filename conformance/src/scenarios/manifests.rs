@@ -9,6 +9,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario(files_are_followed_and_bad_ones_withdraw_nothing),
         scenario(files_and_the_api_are_served_together_and_never_mix),
+        scenario(the_demonstration_works),
     ];
     all.map(|it| it.portway_only().own_world()).into()
 }
@@ -79,4 +80,8 @@ fn files_and_the_api_are_served_together_and_never_mix(t: &Case) -> Result<()> {
     client.reaches(&namesake.cluster_ip(80), &[&b])?;
     client.reaches(&vips.port(80).tcp(), &[&a])?;
     Ok(())
+}
+
+fn the_demonstration_works(t: &Case) -> Result<()> {
+    crate::demo::run(&t.logs, &mut std::io::sink())
 }

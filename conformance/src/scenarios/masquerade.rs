@@ -9,7 +9,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(a_backend_reaches_itself_on_every_front),
         scenario(a_backend_keeps_its_address_towards_its_peers),
         scenario(external_fronts_masquerade_every_client_under_policy_cluster),
-        scenario(the_node_is_masqueraded_under_external_policy_local),
+        scenario(the_node_is_masqueraded_under_external_policy_local).own_world(),
         scenario(traffic_that_uses_no_service_is_untouched),
         scenario(masquerade_all_covers_pods).own_world(),
         scenario(source_ports_stay_out_of_the_node_port_range).portway_only(),
@@ -73,6 +73,9 @@ fn external_fronts_masquerade_every_client_under_policy_cluster(t: &Case) -> Res
 }
 
 fn the_node_is_masqueraded_under_external_policy_local(t: &Case) -> Result<()> {
+    let second = t.lan_ips();
+    t.node(A).add_addresses("lo", second, second.range())?;
+    t.proxy(A).start()?;
     let b = t.backend(B, "b")?;
     let web = t
         .service("web")
@@ -83,7 +86,7 @@ fn the_node_is_masqueraded_under_external_policy_local(t: &Case) -> Result<()> {
     t.node(A).reaches(&web.external_fronts(80), &[&b])?;
     for target in web.external_fronts(80).targets()? {
         // From an address other than the one that masquerading gives.
-        let source_ip = Some(A.bridge_ips().like(target.address.ip()));
+        let source_ip = Some(second.like(target.address.ip()));
         let source = t
             .node(A)
             .ask(

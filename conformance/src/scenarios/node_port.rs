@@ -80,21 +80,23 @@ fn cidrs_choose_the_addresses_of_their_own_family(t: &Case) -> Result<()> {
 }
 
 fn addresses_may_come_and_go(t: &Case) -> Result<()> {
-    // kube-proxy notices only when it syncs.
-    let often: &[_] = if t.kind == Kind::Portway {
-        &[]
-    } else {
-        &["--iptables-sync-period=2s", "--ipvs-sync-period=2s"]
+    // kube-proxy looks at addresses only when an object changes.
+    let nudge = || {
+        if t.kind == Kind::Portway {
+            Ok(())
+        } else {
+            t.settle()
+        }
     };
     t.proxy(A)
         .flags(&[&format!("--nodeport-addresses={LAN}")])
-        .flags(often)
         .start()?;
     let (client, b, floating) = (t.pod(A)?, t.backend(B, "b")?, t.lan_ips());
     let web = t.service("web").port(80).node_port().backed_by(&[&b])?;
     client.reaches(&web.node_port(A, 80), &[&b])?;
     t.node(A)
         .add_addresses("eth0", floating, floating.range())?;
+    nudge()?;
     let front = web.node_port_at(floating, 80);
     client.reaches(&front, &[&b])?;
 
@@ -104,6 +106,7 @@ fn addresses_may_come_and_go(t: &Case) -> Result<()> {
         floating.range().v4,
         floating.range().v6
     ))?;
+    nudge()?;
     let heir = t.outside()?;
     heir.add_addresses("eth0", floating, floating.range())?;
     t.route_to_pods(&heir)?;

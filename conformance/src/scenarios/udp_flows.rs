@@ -82,7 +82,7 @@ fn a_flow_older_than_the_service_is_picked_up(t: &Case) -> Result<()> {
     let ports = json!([{ "name": "dns", "protocol": "UDP", "port": 53, "nodePort": 30_053 }]);
     t.service("dns")
         .set("ports", ports)
-        .set("clusterIPs", json!(cluster_ips.both()))
+        .cluster_ips(cluster_ips)
         .load_balancer(balancer)
         .backed_by(&[&b])?;
     flows
