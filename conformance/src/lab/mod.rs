@@ -4,6 +4,7 @@
 //! 2. Sealed: starts the control plane, then does the work or boots the guest.
 //! 3. Guest: does the work on a kernel that has IPVS.
 
+mod comparison;
 pub mod control_plane;
 mod guest;
 mod runner;
@@ -37,9 +38,12 @@ pub struct Options {
     /// The proxy under test
     #[arg(long, value_enum, default_value = "portway")]
     proxy: Kind,
-    /// Run the rules that kube-proxy sets, even those where portway is known to differ
+    /// Run the rules that kube-proxy sets, even those where portway is known to differ, and save the results
     #[arg(long)]
-    common: bool,
+    compare: bool,
+    /// Print the results that --compare saved, and run nothing
+    #[arg(long)]
+    table: bool,
     /// Run this shell script in a world, in place of scenarios
     #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
@@ -98,7 +102,7 @@ impl Options {
         });
         all.retain(|scenario| scenario.applies_to(self.proxy));
         all.retain(|scenario| {
-            if self.common {
+            if self.compare || self.table {
                 !scenario.portway_only
             } else {
                 scenario.difference.is_none()
@@ -132,6 +136,10 @@ pub fn run(options: &Options) -> Result<bool> {
             .for_each(|scenario| println!("{}", scenario.name));
         return Ok(true);
     }
+    if options.table {
+        print!("{}", comparison::table(&options.logs, &scenarios)?);
+        return Ok(true);
+    }
     crate::wait::set_patience(Duration::from_secs(options.patience));
     let directory = options.run_directory()?;
     match env::var(STAGE).as_deref() {
@@ -152,6 +160,9 @@ pub fn run(options: &Options) -> Result<bool> {
             }
         }
         _ => {
+            if options.compare {
+                comparison::forget(&options.logs, options.proxy);
+            }
             if directory.exists() {
                 fs::remove_dir_all(&directory)?;
             }

@@ -1,7 +1,5 @@
 //! Spreads the scenarios over worlds and reports on them.
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Mutex;
@@ -10,6 +8,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 
 use super::Options;
+use super::comparison::{self, Results};
 use crate::cluster::Api;
 use crate::scenarios::Scenario;
 use crate::wait::{in_parallel, lock};
@@ -17,8 +16,7 @@ use crate::world::{Case, World};
 
 struct Run<'a> {
     options: &'a Options,
-    directory: &'a Path,
-    passed: Mutex<BTreeMap<&'a str, bool>>,
+    passed: Mutex<Results>,
 }
 
 /// The first lane runs the shared world; then all lanes take the scenarios that need their own.
@@ -30,7 +28,6 @@ pub fn run(
 ) -> Result<bool> {
     let run = Run {
         options,
-        directory,
         passed: Mutex::default(),
     };
     let (own, shared): (Vec<_>, Vec<_>) = scenarios
@@ -75,8 +72,8 @@ fn drain<T>(
     std::iter::from_fn(|| lock(queue).next()).try_for_each(job)
 }
 
-impl<'a> Run<'a> {
-    fn judge(&self, world: &World, number: usize, scenario: &'a Scenario) -> Result<()> {
+impl Run<'_> {
+    fn judge(&self, world: &World, number: usize, scenario: &Scenario) -> Result<()> {
         let (name, start) = (scenario.name.as_str(), Instant::now());
         let case = Case::new(world, &format!("case-{number}"))?;
         let result = catch_unwind(AssertUnwindSafe(|| (scenario.run)(&case)))
@@ -95,16 +92,15 @@ impl<'a> Run<'a> {
                 );
             }
         }
-        lock(&self.passed).insert(name, result.is_ok());
+        lock(&self.passed).insert(name.to_owned(), result.is_ok());
         Ok(())
     }
 
     fn summarise(&self) -> Result<bool> {
         let results = lock(&self.passed);
-        fs::write(
-            self.directory.join("results.json"),
-            serde_json::to_string_pretty(&*results)?,
-        )?;
+        if self.options.compare {
+            comparison::save(&self.options.logs, self.options.proxy, &results)?;
+        }
         let failed: Vec<_> = results.iter().filter(|(_, passed)| !**passed).collect();
         for (name, _) in &failed {
             println!("failed: {name}");

@@ -1,0 +1,102 @@
+//! Keeps each proxy's results, and sets them side by side.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::scenarios::Scenario;
+use crate::world::Kind;
+
+const COLUMNS: [(Kind, &str); 3] = [
+    (Kind::Portway, "portway"),
+    (Kind::KubeProxyNftables, "kube-proxy nftables"),
+    (Kind::KubeProxyIpvs, "kube-proxy IPVS"),
+];
+
+/// Whether each scenario passed, by name.
+pub type Results = BTreeMap<String, bool>;
+
+fn path(logs: &Path, proxy: Kind) -> PathBuf {
+    logs.join(format!("{proxy:?}.json"))
+}
+
+/// So that a run that breaks off leaves no older results to be taken for its own.
+pub fn forget(logs: &Path, proxy: Kind) {
+    let _ = fs::remove_file(path(logs, proxy));
+}
+
+pub fn save(logs: &Path, proxy: Kind, results: &Results) -> Result<()> {
+    Ok(fs::write(
+        path(logs, proxy),
+        serde_json::to_string_pretty(results)?,
+    )?)
+}
+
+/// Passes per topic, then each scenario that some proxy failed.
+pub fn table(logs: &Path, scenarios: &[Scenario]) -> Result<String> {
+    let mut columns = Vec::new();
+    for (proxy, title) in COLUMNS {
+        let text = fs::read_to_string(path(logs, proxy))
+            .with_context(|| format!("no results for {title}"))?;
+        columns.push(serde_json::from_str::<Results>(&text)?);
+    }
+    let header = |first| {
+        format!(
+            "| {first} | {} |\n|---|---|---|---|\n",
+            COLUMNS.map(|(_, title)| title).join(" | ")
+        )
+    };
+    let row = |label: &str, cell: &dyn Fn(&Results) -> String| {
+        format!(
+            "| {label} | {} |\n",
+            columns.iter().map(cell).collect::<Vec<_>>().join(" | ")
+        )
+    };
+
+    let mut text = header("Topic");
+    let mut topics: Vec<_> = scenarios
+        .iter()
+        .filter_map(|scenario| Some(scenario.name.split_once("::")?.0))
+        .collect();
+    topics.dedup();
+    for topic in topics {
+        text += &row(&format!("`{topic}`"), &|results| {
+            score(results, &format!("{topic}::"))
+        });
+    }
+    text += &row("**All**", &|results| format!("**{}**", score(results, "")));
+
+    write!(text, "\n{}", header("Scenario that a proxy fails"))?;
+    for Scenario {
+        name, difference, ..
+    } in scenarios
+    {
+        if columns
+            .iter()
+            .any(|results| results.get(name) == Some(&false))
+        {
+            let reason = difference
+                .map(|reason| format!(": {reason}"))
+                .unwrap_or_default();
+            let verdict = |results: &Results| {
+                results
+                    .get(name)
+                    .map_or("-", |&passed| if passed { "pass" } else { "**fail**" })
+                    .to_owned()
+            };
+            text += &row(&format!("`{name}`{reason}"), &verdict);
+        }
+    }
+    Ok(text)
+}
+
+fn score(results: &Results, prefix: &str) -> String {
+    let run = || results.iter().filter(|(name, _)| name.starts_with(prefix));
+    match run().count() {
+        0 => "-".to_owned(),
+        total => format!("{}/{total}", run().filter(|(_, passed)| **passed).count()),
+    }
+}
