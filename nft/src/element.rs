@@ -64,7 +64,8 @@ impl Change {
         }
     }
 
-    pub(crate) fn is_add(&self) -> bool {
+    /// Whether it is an addition.
+    pub fn is_add(&self) -> bool {
         matches!(self, Self::Add(_))
     }
 

@@ -138,6 +138,7 @@ impl<'a> Planner<'a> {
             family: subject.family,
             fronts,
             scheduler,
+            scheduler_is_named: subject.settings.find(|it| it.scheduler.get(port)).is_some(),
             backends,
             affinity: subject.service.affinity,
             max_connections: subject.max_connections(),

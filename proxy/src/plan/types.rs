@@ -30,6 +30,8 @@ pub struct PortPlan {
     /// Sorted by address, with those that take no new connections.
     pub backends: Vec<Backend>,
     pub scheduler: Scheduler,
+    /// An annotation asked for the scheduler.
+    pub scheduler_is_named: bool,
     /// How long a client stays with its backend, in seconds.
     pub affinity: Option<u32>,
     pub max_connections: Option<u32>,

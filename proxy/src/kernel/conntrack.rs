@@ -1,0 +1,203 @@
+//! Deletes stale conntrack entries. Finding them means listing the table, so a thread does it.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    io,
+    net::SocketAddr,
+    sync::mpsc,
+    time::{Duration, Instant},
+};
+
+use netlink_packet_core::{
+    DefaultNla, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload, Nla,
+};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+    conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Tuple},
+};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use nix::libc;
+
+use crate::{
+    model::{Family, Protocol, Socket},
+    telemetry::Metrics,
+};
+
+// From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c.
+const CTA_ID: u16 = 12;
+const CTA_ZONE: u16 = 18;
+const CTA_FILTER: u16 = 25;
+const FILTER_ORIGINAL_FLAGS: u16 = 1;
+const FILTER_BY_PROTOCOL: u32 = 1 << 3;
+
+/// The thread rests this many times as long as a sweep took, so churn cannot make it a hog.
+const REST_FACTOR: u32 = 4;
+const RETRY: Duration = Duration::from_secs(5);
+
+/// Which flows of each front to delete.
+pub type Sweep = HashMap<Socket, Stale>;
+
+/// By the backend that they reach.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stale {
+    AllBut(HashSet<SocketAddr>),
+    Only(HashSet<SocketAddr>),
+}
+
+impl Stale {
+    /// A newer list of survivors replaces an older one; lists of casualties add up.
+    pub fn add_to(self, sweep: &mut Sweep, front: Socket) {
+        match (sweep.get_mut(&front), self) {
+            (Some(Self::Only(earlier)), Self::Only(more)) => earlier.extend(more),
+            (_, stale) => drop(sweep.insert(front, stale)),
+        }
+    }
+
+    fn includes(&self, backend: SocketAddr) -> bool {
+        match self {
+            Self::AllBut(kept) => !kept.contains(&backend),
+            Self::Only(gone) => gone.contains(&backend),
+        }
+    }
+}
+
+pub(super) struct Sweeper(mpsc::Sender<Sweep>);
+
+impl Sweeper {
+    pub fn start(metrics: Metrics) -> io::Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        std::thread::Builder::new().name("conntrack".into()).spawn(move || run(&receiver, &metrics))?;
+        Ok(Self(sender))
+    }
+
+    pub fn submit(&self, sweep: Sweep) {
+        // The thread ends only when this sender is dropped.
+        let _ = self.0.send(sweep);
+    }
+}
+
+fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
+    let mut sweep = Sweep::new();
+    loop {
+        if sweep.is_empty() {
+            let Ok(first) = receiver.recv() else { return };
+            sweep = first;
+        }
+        for (front, stale) in receiver.try_iter().flatten() {
+            stale.add_to(&mut sweep, front);
+        }
+        let mut rest = Duration::ZERO;
+        let kinds: BTreeSet<_> = sweep.keys().map(|front| (front.family(), front.protocol)).collect();
+        for (family, protocol) in kinds {
+            let start = Instant::now();
+            match delete(&sweep, family, protocol) {
+                Ok(deleted) => {
+                    metrics.conntrack_cleaned(family, start.elapsed(), deleted);
+                    sweep.retain(|front, _| (front.family(), front.protocol) != (family, protocol));
+                    rest += start.elapsed() * REST_FACTOR;
+                }
+                Err(error) => {
+                    tracing::warn!(%family, %protocol, %error, "cannot delete stale conntrack entries");
+                    rest = RETRY;
+                }
+            }
+        }
+        std::thread::sleep(rest);
+    }
+}
+
+fn delete(sweep: &Sweep, family: Family, protocol: Protocol) -> io::Result<u64> {
+    let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
+    let filter = [&8_u16.to_ne_bytes()[..], &FILTER_ORIGINAL_FLAGS.to_ne_bytes(), &FILTER_BY_PROTOCOL.to_ne_bytes()].concat();
+    let list = ConntrackMessage::Get(vec![
+        ConntrackAttribute::CtaTupleOrig(vec![Tuple::Proto(vec![ProtoTuple::Protocol(protocol.number().into())])]),
+        ConntrackAttribute::Other(DefaultNla::new(CTA_FILTER | libc::NLA_F_NESTED as u16, filter)),
+    ]);
+    let mut doomed = Vec::new();
+    exchange(&socket, family, NLM_F_DUMP, list, |mut entry| {
+        let is_stale = flow(&entry).is_some_and(|(front, backend)| sweep.get(&front).is_some_and(|it| it.includes(backend)));
+        if is_stale {
+            // With its id, a newer flow that has the same addresses is spared.
+            entry.retain(|it| matches!(it, ConntrackAttribute::CtaTupleOrig(_)) || [CTA_ID, CTA_ZONE].contains(&it.kind()));
+            doomed.push(entry);
+        }
+    })?;
+    let mut deleted = 0;
+    for entry in doomed {
+        match exchange(&socket, family, NLM_F_ACK, ConntrackMessage::Delete(entry), drop) {
+            Ok(()) => deleted += 1,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(deleted)
+}
+
+/// Where the client sent a flow, and who answers it.
+fn flow(entry: &[ConntrackAttribute]) -> Option<(Socket, SocketAddr)> {
+    let (mut front, mut backend, mut protocol) = ((None, None), (None, None), None);
+    for attribute in entry {
+        let (parts, original) = match attribute {
+            ConntrackAttribute::CtaTupleOrig(parts) => (parts, true),
+            ConntrackAttribute::CtaTupleReply(parts) => (parts, false),
+            _ => continue,
+        };
+        for part in parts {
+            match part {
+                Tuple::Ip(fields) => fields.iter().for_each(|field| match (field, original) {
+                    (IPTuple::DestinationAddress(it), true) => front.0 = Some(*it),
+                    (IPTuple::SourceAddress(it), false) => backend.0 = Some(*it),
+                    _ => {}
+                }),
+                Tuple::Proto(fields) => fields.iter().for_each(|field| match (field, original) {
+                    (ProtoTuple::Protocol(it), true) => protocol = Some(u8::from(*it)),
+                    (ProtoTuple::DestinationPort(it), true) => front.1 = Some(*it),
+                    (ProtoTuple::SourcePort(it), false) => backend.1 = Some(*it),
+                    _ => {}
+                }),
+                _ => {}
+            }
+        }
+    }
+    let protocol = Protocol::ALL.into_iter().find(|it| Some(it.number()) == protocol)?;
+    Some((Socket::new(front.0?, front.1?, protocol), SocketAddr::new(backend.0?, backend.1?)))
+}
+
+fn exchange(
+    socket: &netlink_sys::Socket,
+    family: Family,
+    flags: u16,
+    request: ConntrackMessage,
+    mut visit: impl FnMut(Vec<ConntrackAttribute>),
+) -> io::Result<()> {
+    let family = if family == Family::V4 { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
+    let mut header = NetlinkHeader::default();
+    header.flags = NLM_F_REQUEST | flags;
+    let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request);
+    let mut request = NetlinkMessage::new(header, request.into());
+    request.finalize();
+    let mut buffer = vec![0; request.buffer_len()];
+    request.serialize(&mut buffer);
+    socket.send(&buffer, 0)?;
+
+    buffer.reserve(32 << 10);
+    loop {
+        buffer.clear();
+        socket.recv(&mut buffer, 0)?;
+        let mut rest = &buffer[..];
+        while let Some(length) = rest.first_chunk().map(|it| u32::from_ne_bytes(*it) as usize).filter(|it| *it > 0) {
+            // An entry that the codec cannot read is skipped, not allowed to hide the others.
+            match NetlinkMessage::<NetfilterMessage>::deserialize(rest).map(|it| it.payload) {
+                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
+                Ok(NetlinkPayload::Done(_) | NetlinkPayload::Error(_)) => return Ok(()),
+                Ok(NetlinkPayload::InnerMessage(message)) => {
+                    if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) = message.inner {
+                        visit(entry);
+                    }
+                }
+                _ => {}
+            }
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}

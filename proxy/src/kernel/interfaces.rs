@@ -1,0 +1,53 @@
+//! The node's own addresses.
+
+use std::{collections::HashSet, net::IpAddr};
+
+use anyhow::Context;
+use futures::TryStreamExt;
+use rtnetlink::packet_route::address::AddressAttribute;
+
+use super::Routing;
+use crate::model::{Family, special_purpose};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Interfaces {
+    /// Sorted; without loopback and link-local ones, or those on kube-proxy's link.
+    pub addresses: Vec<IpAddr>,
+    /// The Service addresses that kube-proxy's IPVS mode has put on its link.
+    pub bound_by_kube_proxy: HashSet<IpAddr>,
+    pub disabled_families: Vec<Family>,
+}
+
+impl Routing {
+    pub async fn interfaces(&self) -> anyhow::Result<Interfaces> {
+        let kube_proxy_link = self.link().await?.map(|link| link.header.index);
+        let mut interfaces = Interfaces::default();
+        let mut messages = self.handle.address().get().execute();
+        while let Some(message) = messages.try_next().await.context("cannot list addresses")? {
+            // On a point-to-point link, `Address` is the peer's.
+            let address = (message.attributes.iter())
+                .filter_map(|attribute| match attribute {
+                    AddressAttribute::Local(address) => Some((0, *address)),
+                    AddressAttribute::Address(address) => Some((1, *address)),
+                    _ => None,
+                })
+                .min();
+            match address.map(|(_, address)| address).filter(|it| special_purpose(*it).is_none()) {
+                Some(address) if Some(message.header.index) == kube_proxy_link => {
+                    interfaces.bound_by_kube_proxy.insert(address);
+                }
+                address => interfaces.addresses.extend(address),
+            }
+        }
+        interfaces.addresses.sort();
+        interfaces.addresses.dedup();
+        interfaces.disabled_families.extend((!has_ipv6()).then_some(Family::V6));
+        Ok(interfaces)
+    }
+}
+
+/// Our IPv6 routes go through the loopback device.
+pub(super) fn has_ipv6() -> bool {
+    let disabled = std::fs::read_to_string("/proc/sys/net/ipv6/conf/lo/disable_ipv6");
+    disabled.is_ok_and(|disabled| disabled.trim() == "0")
+}

@@ -1,0 +1,119 @@
+//! The real kernel.
+
+use std::net::IpAddr;
+
+use portway_ipvs::{self as ipvs, Request, ServerEntry, ServiceEntry, ServiceId};
+use portway_nft::{self as nft, Change, Element, Layout, Set};
+
+use super::{Interfaces, Kernel, Notifications, Route, Routing, Sweep, TABLE, conntrack::Sweeper};
+use crate::telemetry::Metrics;
+
+pub struct Linux {
+    table: nft::Table,
+    ipvs: Option<ipvs::Client>,
+    routing: Routing,
+    sweeper: Sweeper,
+    interfaces: Interfaces,
+    /// The address that the host should connect to IPv4 VIPs from.
+    pub preferred_source: Option<IpAddr>,
+}
+
+impl Linux {
+    pub fn open(ipvs: Option<ipvs::Client>, metrics: Metrics) -> anyhow::Result<Self> {
+        Ok(Self {
+            table: nft::Table::open(TABLE)?,
+            ipvs,
+            routing: Routing::open()?,
+            sweeper: Sweeper::start(metrics)?,
+            interfaces: Interfaces::default(),
+            preferred_source: None,
+        })
+    }
+
+    pub fn notifications(&self) -> anyhow::Result<Notifications> {
+        Ok(Notifications::open(self.table.monitor()?, self.routing.port())?)
+    }
+
+    /// As last read.
+    pub fn interfaces(&self) -> &Interfaces {
+        &self.interfaces
+    }
+
+    pub async fn read_interfaces(&mut self) -> anyhow::Result<()> {
+        self.interfaces = self.routing.interfaces().await?;
+        Ok(())
+    }
+
+    fn ipvs(&mut self) -> Result<&mut ipvs::Client, ipvs::Error> {
+        self.ipvs.as_mut().ok_or(ipvs::Error::Unavailable)
+    }
+}
+
+impl Kernel for Linux {
+    async fn ensure(&mut self, layout: &Layout) -> Result<bool, nft::Error> {
+        self.table.ensure(layout).await
+    }
+
+    fn trim(&mut self, layout: &Layout) -> Result<bool, nft::Error> {
+        self.table.trim(layout)
+    }
+
+    fn set_names(&mut self) -> Result<Vec<String>, nft::Error> {
+        self.table.set_names()
+    }
+
+    fn elements(&mut self, set: &Set) -> Result<Vec<Element>, nft::Error> {
+        self.table.elements(set)
+    }
+
+    fn commit(&mut self, changes: &[Change]) -> Result<(), nft::Error> {
+        self.table.commit(changes)
+    }
+
+    async fn virtual_servers(&mut self) -> Result<Vec<ServiceEntry>, ipvs::Error> {
+        match &mut self.ipvs {
+            Some(client) => client.services().await,
+            None => Ok(Vec::new()),
+        }
+    }
+
+    async fn virtual_server(&mut self, id: ServiceId) -> Result<Option<ServiceEntry>, ipvs::Error> {
+        self.ipvs()?.service(id).await
+    }
+
+    async fn real_servers(&mut self, id: ServiceId) -> Result<Vec<ServerEntry>, ipvs::Error> {
+        self.ipvs()?.servers(id).await
+    }
+
+    async fn apply(&mut self, requests: &[Request]) -> Result<Vec<(usize, ipvs::Error)>, ipvs::Error> {
+        self.ipvs()?.apply(requests).await
+    }
+
+    async fn routes(&mut self) -> anyhow::Result<Vec<(Route, bool)>> {
+        let is_sound = |route: Route, source: Option<IpAddr>| match source {
+            Some(source) => self.interfaces.addresses.contains(&source),
+            None => !route.needs_source() || !self.interfaces.addresses.iter().any(IpAddr::is_ipv4),
+        };
+        let routes = self.routing.routes().await?.into_iter();
+        Ok(routes.map(|(route, source)| (route, is_sound(route, source))).collect())
+    }
+
+    async fn write_routes(&mut self, routes: &[Route], adding: bool) -> Vec<anyhow::Result<()>> {
+        let addresses = &self.interfaces.addresses;
+        let preferred = self.preferred_source.filter(|it| addresses.contains(it));
+        let source = preferred.or_else(|| addresses.iter().copied().find(IpAddr::is_ipv4));
+        self.routing.write(routes, adding, source).await
+    }
+
+    async fn plumb(&mut self, mark: Option<u32>) -> anyhow::Result<bool> {
+        self.routing.plumb(mark).await
+    }
+
+    fn is_bound_by_kube_proxy(&self, address: IpAddr) -> bool {
+        self.interfaces.bound_by_kube_proxy.contains(&address)
+    }
+
+    fn sweep(&mut self, sweep: Sweep) {
+        self.sweeper.submit(sweep);
+    }
+}

@@ -1,0 +1,76 @@
+//! Writes what is staged.
+
+use std::time::Instant;
+
+use super::{
+    DataPath, Reconciler, Report,
+    report::Scope,
+    table::Stage,
+};
+use crate::kernel::Kernel;
+
+impl<K: Kernel> Reconciler<K> {
+    /// Whatever fails stays staged, and holds up only its own front.
+    pub async fn commit(&mut self, report: &mut Report) {
+        let ipvs_remains = self.ipvs_remains();
+        let grown = self.table.grow(&mut self.kernel, &self.settings, ipvs_remains).await;
+        report.check(Scope::Table, grown);
+        if ipvs_remains {
+            self.plumb(true, report).await;
+        }
+
+        if self.servers.is_settled() && self.routes.is_settled() {
+            self.table.write(&mut self.kernel, Stage::Prepare..=Stage::Clear, report);
+        } else {
+            self.table.write(&mut self.kernel, Stage::Prepare..=Stage::Prepare, report);
+            self.write_routes(true, report).await;
+            self.servers.raise(&mut self.kernel, report).await;
+            self.table.write(&mut self.kernel, Stage::Switch..=Stage::Switch, report);
+            let deadline = Instant::now() + self.settings.drain_timeout;
+            self.servers.lower(&mut self.kernel, deadline, report).await;
+            self.write_routes(false, report).await;
+            self.table.write(&mut self.kernel, Stage::Clear..=Stage::Clear, report);
+        }
+
+        let sweep = self.flows.take(|front| !self.table.is_pending(front) && !self.servers.is_pending(front));
+        if !sweep.is_empty() {
+            self.kernel.sweep(sweep);
+        }
+        for front in std::mem::take(&mut self.servers.disturbed) {
+            let owner = self.fronts.get(&front).and_then(|it| it.owner.as_ref());
+            report.restage.extend(owner.or(self.waiting.get(&front)).cloned());
+        }
+    }
+
+    /// Whether the rules, routing rule and link that IPVS needs must be in place.
+    pub(super) fn ipvs_remains(&self) -> bool {
+        self.settings.path == DataPath::Ipvs || !self.servers.is_empty() || !self.routes.is_empty()
+    }
+
+    /// Returns whether anything had to be written.
+    pub(super) async fn plumb(&mut self, wanted: bool, report: &mut Report) -> bool {
+        if self.plumbed == Some(wanted) {
+            return false;
+        }
+        let result = self.kernel.plumb(wanted.then_some(self.settings.steering_mark)).await;
+        let wrote = matches!(result, Ok(true));
+        self.plumbed = report.check(Scope::Node, result).then_some(wanted);
+        wrote
+    }
+
+    async fn write_routes(&mut self, adding: bool, report: &mut Report) {
+        let mut routes = self.routes.pending(adding);
+        // An address must not become local before its guard is in place, nor stop being local
+        // while the table still claims it.
+        routes.retain(|route| !report.blocks_address(route.address));
+        if routes.is_empty() {
+            return;
+        }
+        let results = self.kernel.write_routes(&routes, adding).await;
+        for (route, result) in routes.into_iter().zip(results) {
+            if report.check(Scope::Address(route.address), result) {
+                self.routes.set_present(route, adding);
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Reads IPVS back. It has no notifications, so a few virtual servers are compared every second.
+
+use std::collections::{HashMap, HashSet};
+
+use portway_ipvs::{Error, RealServer, VirtualServer};
+
+use super::{Actual, EDITED, Servers, TAG, front_of, service_id};
+use crate::{kernel::Kernel, model::Socket};
+
+/// Keeps an idle node idle, at the price of a longer round in a large cluster.
+const CHEAP_CHECKS: usize = 8;
+const LONGEST_ROUND_SECONDS: usize = 600;
+
+impl Servers {
+    /// Lists the virtual servers and reads those that are not as thought; returns how many.
+    pub async fn observe(&mut self, kernel: &mut impl Kernel) -> Result<usize, Error> {
+        let listed: HashMap<Socket, VirtualServer> = (kernel.virtual_servers().await?.into_iter())
+            .filter_map(|entry| Some((front_of(entry.service.id)?, entry.service)))
+            .collect();
+        let is_ours = |front: &Socket| self.actual.contains_key(front) || listed[front].flags.contains(TAG);
+        let foreign: HashSet<_> = listed.keys().filter(|front| !is_ours(front)).copied().collect();
+        let mut suspects: Vec<_> = (listed.keys().filter(|front| is_ours(front)))
+            .chain(self.actual.keys().filter(|front| !listed.contains_key(front)))
+            .filter(|front| self.actual.get(front).map(|it| &it.service) != listed.get(front))
+            .copied()
+            .collect();
+        self.disturbed.extend(self.foreign.difference(&foreign));
+        self.foreign = foreign;
+        let mut wrong = 0;
+        if listed.is_empty() {
+            // After a flush there is nothing to read, and every moment counts.
+            wrong = std::mem::take(&mut self.actual).len();
+            self.pending.extend(suspects.drain(..));
+        }
+        for front in suspects {
+            wrong += usize::from(self.reload(kernel, front).await?);
+        }
+        Ok(wrong)
+    }
+
+    /// Compares the next few virtual servers, so that a round takes about `period` calls. One that
+    /// is wrong has all the others listed at once, since a flush takes them all.
+    pub async fn verify(&mut self, kernel: &mut impl Kernel, period: usize) -> Result<usize, Error> {
+        let mut wrong = 0;
+        let new_round = self.unverified.is_empty();
+        if new_round {
+            self.unverified = self.fronts().collect();
+        }
+        let total = self.actual.len();
+        let count = total.div_ceil(period.max(1)).min(CHEAP_CHECKS.max(total / LONGEST_ROUND_SECONDS));
+        let mut checked = 0;
+        while checked < count && let Some(front) = self.unverified.pop() {
+            if self.exists(front) {
+                wrong += usize::from(self.reload(kernel, front).await?);
+                checked += 1;
+            }
+        }
+        if wrong > 0 || new_round {
+            wrong += self.observe(kernel).await?;
+        }
+        Ok(wrong)
+    }
+
+    /// Reads one virtual server, and returns whether it was not as thought.
+    pub(super) async fn reload(&mut self, kernel: &mut impl Kernel, front: Socket) -> Result<bool, Error> {
+        let id = service_id(front);
+        let mut found = None;
+        if let Some(entry) = kernel.virtual_server(id).await? {
+            // `ipvsadm -E` clears the tag, but not our memory of it.
+            if entry.service.flags.contains(TAG) || self.exists(front) || self.is_adopting(front) {
+                let mut servers: Vec<_> = (kernel.real_servers(id).await?.into_iter())
+                    .map(|entry| {
+                        let RealServer { address, weight, .. } = entry.server;
+                        (address.into(), if entry.server == RealServer::nat(address, weight) { weight } else { EDITED })
+                    })
+                    .collect();
+                servers.sort_unstable();
+                found = Some(Actual { service: entry.service, servers });
+                self.foreign.remove(&front);
+            } else {
+                self.foreign.insert(front);
+            }
+        }
+        if self.actual.get(&front) == found.as_ref() {
+            return Ok(false);
+        }
+        // One that nobody has asked for yet may be an earlier run's; pruning decides about it.
+        if self.wanted.contains_key(&front) || self.draining.contains_key(&front) {
+            self.pending.insert(front);
+        }
+        match found {
+            Some(found) => self.actual.insert(front, found),
+            None => self.actual.remove(&front),
+        };
+        Ok(true)
+    }
+
+    /// Our virtual servers that are neither wanted nor already on their way out.
+    pub fn unwanted(&self) -> Vec<Socket> {
+        let accounted = |front: &Socket| self.wanted.contains_key(front) || self.draining.contains_key(front) || self.pending.contains(front);
+        self.fronts().filter(|front| !accounted(front)).collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! Which sets and chains the table needs for the elements that it has.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use portway_nft::Layout;
+
+use super::{
+    chains::Fixed,
+    routines,
+    sets::{Item, Part, SetId},
+};
+use crate::{
+    model::{DetectLocal, Family},
+    reconciler::{
+        DataPath, Ranges, Settings,
+        desired::{Entry, Routine},
+    },
+};
+
+/// Counts the elements, wanted or still in the kernel, that need each part and routine.
+#[derive(Default)]
+pub(super) struct Usage {
+    parts: BTreeMap<Part, usize>,
+    routines: BTreeMap<(Family, Routine), usize>,
+}
+
+/// All that a layout is a function of, other than the settings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Shape {
+    parts: BTreeSet<Part>,
+    routines: BTreeSet<(Family, Routine)>,
+    ranges: Option<Ranges>,
+}
+
+impl Usage {
+    pub fn count(&mut self, item: Item, by: isize) {
+        let (set, family) = item.set();
+        adjust(&mut self.parts, set.part(), by);
+        if let Item::Entry(_, Entry::Run(routine)) = item {
+            adjust(&mut self.routines, (family, routine), by);
+        }
+    }
+
+    /// `ipvs_remains` keeps the rules that connections from before a change of path still need.
+    pub fn shape(&self, settings: &Settings, ranges: Option<&Ranges>, ipvs_remains: bool) -> Shape {
+        let mut parts: BTreeSet<_> = self.parts.keys().copied().collect();
+        parts.insert(Part::Common);
+        parts.insert(match settings.path {
+            DataPath::Ipvs => Part::Ipvs,
+            DataPath::Nftables => Part::Dnat,
+        });
+        parts.extend(ipvs_remains.then_some(Part::Ipvs));
+        if let DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_) = settings.detect_local {
+            parts.insert(Part::PodInterfaces);
+        }
+        Shape { parts, routines: self.routines.keys().copied().collect(), ranges: ranges.cloned() }
+    }
+}
+
+fn adjust<K: Ord + Copy>(counts: &mut BTreeMap<K, usize>, key: K, by: isize) {
+    let count = counts.entry(key).or_default();
+    *count = count.saturating_add_signed(by);
+    if *count == 0 {
+        counts.remove(&key);
+    }
+}
+
+impl Shape {
+    /// Whether the cluster's ranges are known.
+    pub fn is_final(&self) -> bool {
+        self.ranges.is_some()
+    }
+
+    pub fn has(&self, part: Part) -> bool {
+        self.parts.contains(&part)
+    }
+
+    /// Adds what the kernel's elements may still refer to.
+    pub fn keeping(mut self, earlier: Option<&Self>) -> Self {
+        if let Some(earlier) = earlier {
+            self.parts.extend(&earlier.parts);
+            self.routines.extend(&earlier.routines);
+        }
+        self
+    }
+
+    /// Without `fixed`, the chains of an earlier run are left as they are.
+    pub fn layout(&self, settings: &Settings, fallback: &Ranges, fixed: bool) -> Layout {
+        let sets = (SetId::ALL.iter().filter(|set| self.has(set.part())))
+            .flat_map(|set| Family::ALL.map(|family| set.define(family)));
+        let mut chains: Vec<_> = self.routines.iter().map(|(family, it)| it.chain(*family)).collect();
+        chains.extend(self.has(Part::Affinity).then(routines::recall));
+        if fixed {
+            let ranges = self.ranges.as_ref().unwrap_or(fallback);
+            chains.extend(Fixed { settings, ranges, parts: &self.parts }.chains());
+        }
+        Layout { sets: sets.collect(), chains }
+    }
+}

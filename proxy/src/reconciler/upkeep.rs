@@ -1,0 +1,109 @@
+//! The work that no change asks for: finding drift, finishing drains, counting connections.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Instant};
+
+use super::{Reconciler, Report, report::Scope, service_id, sound};
+use crate::{
+    kernel::Kernel,
+    model::{Protocol, ServiceKey, Socket},
+};
+
+impl<K: Kernel> Reconciler<K> {
+    /// Reads our table again. The next commit corrects its elements.
+    pub async fn observe_table(&mut self, report: &mut Report) {
+        let ipvs_remains = self.ipvs_remains();
+        let was_current = self.table.is_current(&self.settings, ipvs_remains);
+        let observed = async {
+            let wrong = self.table.observe(&mut self.kernel)?;
+            let rewritten = self.table.grow(&mut self.kernel, &self.settings, ipvs_remains).await?;
+            Ok::<_, portway_nft::Error>(wrong + usize::from(rewritten && was_current))
+        };
+        match observed.await {
+            Ok(wrong) => report.repairs.nftables += wrong,
+            Err(error) => report.fail(Scope::Table, error),
+        }
+    }
+
+    /// Reads our routes, routing rule and link again. The next commit corrects the routes.
+    pub async fn observe_routes(&mut self, report: &mut Report) {
+        match self.kernel.routes().await {
+            Ok(found) => report.repairs.routes += self.routes.observe(sound(found)),
+            Err(error) => report.fail(Scope::Node, error),
+        }
+        if self.plumbed.take() == Some(true) {
+            report.repairs.routes += usize::from(self.plumb(true, report).await);
+        }
+    }
+
+    /// Lists IPVS again. The next commit corrects it.
+    pub async fn observe_servers(&mut self, report: &mut Report) {
+        let observed = self.servers.observe(&mut self.kernel).await;
+        self.count_server_repairs(observed, report);
+    }
+
+    /// To be called every second, and followed by a commit. `is_node` names addresses that must
+    /// not stay local for a departed front's sake.
+    pub async fn tend(&mut self, now: Instant, is_node: impl Fn(IpAddr) -> bool, report: &mut Report) {
+        if self.ipvs_remains() {
+            let period = self.settings.sync_period.as_secs() as usize;
+            let verified = self.servers.verify(&mut self.kernel, period).await;
+            self.count_server_repairs(verified, report);
+        }
+
+        for (front, (_, route)) in &self.lingering {
+            if route.kind == crate::kernel::RouteKind::Local && is_node(front.address) {
+                self.servers.cut_short(*front, now);
+            }
+        }
+        self.servers.reap(&mut self.kernel, now, report).await;
+        let gone: Vec<_> = self.lingering.keys().filter(|it| !self.servers.exists(**it)).copied().collect();
+        gone.into_iter().for_each(|front| self.stop_lingering(front));
+
+        self.flows.expire(now, |front, target| self.fronts.get(&front).is_none_or(|it| it.listed.contains(target)));
+
+        if self.pruned {
+            let ipvs_remains = self.ipvs_remains();
+            let shrunk = self.table.shrink(&mut self.kernel, &self.settings, ipvs_remains).await;
+            report.check(Scope::Table, shrunk);
+            self.plumb(ipvs_remains, report).await;
+        }
+    }
+
+    fn count_server_repairs(&mut self, wrong: Result<usize, portway_ipvs::Error>, report: &mut Report) {
+        match wrong {
+            Ok(0) => {}
+            Ok(wrong) => {
+                report.repairs.ipvs += wrong;
+                self.retire_unwanted_servers();
+            }
+            Err(error) => report.fail(Scope::Node, error),
+        }
+    }
+
+    pub fn has_limits(&self) -> bool {
+        !self.limits.is_empty()
+    }
+
+    /// The backends of each limited Service that are at their `max-connections`. IPVS's own
+    /// threshold is no use for this, because it also counts connections that have closed.
+    pub async fn full_backends(&mut self) -> Vec<(ServiceKey, Vec<Socket>)> {
+        let mut services = Vec::new();
+        for (key, limits) in &self.limits {
+            let mut full = Vec::new();
+            for limit in limits {
+                let mut open: BTreeMap<Socket, u32> = BTreeMap::new();
+                for front in &limit.fronts {
+                    // One that cannot be read is being repaired, and the table's cap still holds.
+                    for entry in self.kernel.real_servers(service_id(*front)).await.unwrap_or_default() {
+                        let backend = Socket::new(entry.server.address.ip(), entry.server.address.port(), front.protocol);
+                        // IPVS never counts a UDP flow as active.
+                        *open.entry(backend).or_default() += if front.protocol == Protocol::Udp { entry.inactive } else { entry.active };
+                    }
+                }
+                full.extend(open.into_iter().filter(|(_, open)| *open >= limit.connections).map(|(it, _)| it));
+            }
+            services.push((key.clone(), full));
+        }
+        services
+    }
+}
