@@ -2,15 +2,19 @@
 
 pub mod catalog;
 pub mod cli;
+pub mod commands;
 pub mod config;
 pub mod controller;
+pub mod daemon;
 pub mod events;
 pub mod host;
 pub mod http;
+pub mod kernel;
 pub mod logging;
 pub mod model;
 pub mod plan;
 pub mod probe;
+pub mod reconciler;
 pub mod resolver;
 pub mod source;
 pub mod telemetry;

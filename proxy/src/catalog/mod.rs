@@ -164,21 +164,13 @@ impl Catalog {
         self.dependents.replace(key, dependencies)
     }
 
-    /// Drops what was learnt for a dependency that nothing has any longer, and says if it did.
-    pub fn forget_if_unwanted(&mut self, dependency: &Dependency) -> bool {
-        if self.dependents.is_wanted(dependency) {
-            return false;
-        }
+    /// Drops what was learnt for a dependency that nothing has any longer.
+    pub fn forget(&mut self, dependency: &Dependency) {
         match dependency {
             Dependency::Probe(target) => drop(self.verdicts.remove(target)),
             Dependency::HostName(name) => drop(self.resolved.remove(name)),
             _ => {}
         }
-        true
-    }
-
-    pub fn is_dirty(&self) -> bool {
-        !self.dirty.is_empty() || !self.changed.is_empty()
     }
 
     /// The Services, present or deleted, whose plans may have changed since the last call.

@@ -9,7 +9,8 @@ use std::{
 };
 
 use netlink_packet_core::{
-    DefaultNla, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload, Nla,
+    DefaultNla, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload, Nla,
 };
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
@@ -66,7 +67,9 @@ pub(super) struct Sweeper(mpsc::Sender<Sweep>);
 impl Sweeper {
     pub fn start(metrics: Metrics) -> io::Result<Self> {
         let (sender, receiver) = mpsc::channel();
-        std::thread::Builder::new().name("conntrack".into()).spawn(move || run(&receiver, &metrics))?;
+        std::thread::Builder::new()
+            .name("conntrack".into())
+            .spawn(move || run(&receiver, &metrics))?;
         Ok(Self(sender))
     }
 
@@ -87,7 +90,10 @@ fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
             stale.add_to(&mut sweep, front);
         }
         let mut rest = Duration::ZERO;
-        let kinds: BTreeSet<_> = sweep.keys().map(|front| (front.family(), front.protocol)).collect();
+        let kinds: BTreeSet<_> = sweep
+            .keys()
+            .map(|front| (front.family(), front.protocol))
+            .collect();
         for (family, protocol) in kinds {
             let start = Instant::now();
             match delete(&sweep, family, protocol) {
@@ -108,23 +114,44 @@ fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
 
 fn delete(sweep: &Sweep, family: Family, protocol: Protocol) -> io::Result<u64> {
     let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
-    let filter = [&8_u16.to_ne_bytes()[..], &FILTER_ORIGINAL_FLAGS.to_ne_bytes(), &FILTER_BY_PROTOCOL.to_ne_bytes()].concat();
+    let filter = [
+        &8_u16.to_ne_bytes()[..],
+        &FILTER_ORIGINAL_FLAGS.to_ne_bytes(),
+        &FILTER_BY_PROTOCOL.to_ne_bytes(),
+    ]
+    .concat();
     let list = ConntrackMessage::Get(vec![
-        ConntrackAttribute::CtaTupleOrig(vec![Tuple::Proto(vec![ProtoTuple::Protocol(protocol.number().into())])]),
-        ConntrackAttribute::Other(DefaultNla::new(CTA_FILTER | libc::NLA_F_NESTED as u16, filter)),
+        ConntrackAttribute::CtaTupleOrig(vec![Tuple::Proto(vec![ProtoTuple::Protocol(
+            protocol.number().into(),
+        )])]),
+        ConntrackAttribute::Other(DefaultNla::new(
+            CTA_FILTER | libc::NLA_F_NESTED as u16,
+            filter,
+        )),
     ]);
     let mut doomed = Vec::new();
     exchange(&socket, family, NLM_F_DUMP, list, |mut entry| {
-        let is_stale = flow(&entry).is_some_and(|(front, backend)| sweep.get(&front).is_some_and(|it| it.includes(backend)));
+        let is_stale = flow(&entry).is_some_and(|(front, backend)| {
+            sweep.get(&front).is_some_and(|it| it.includes(backend))
+        });
         if is_stale {
             // With its id, a newer flow that has the same addresses is spared.
-            entry.retain(|it| matches!(it, ConntrackAttribute::CtaTupleOrig(_)) || [CTA_ID, CTA_ZONE].contains(&it.kind()));
+            entry.retain(|it| {
+                matches!(it, ConntrackAttribute::CtaTupleOrig(_))
+                    || [CTA_ID, CTA_ZONE].contains(&it.kind())
+            });
             doomed.push(entry);
         }
     })?;
     let mut deleted = 0;
     for entry in doomed {
-        match exchange(&socket, family, NLM_F_ACK, ConntrackMessage::Delete(entry), drop) {
+        match exchange(
+            &socket,
+            family,
+            NLM_F_ACK,
+            ConntrackMessage::Delete(entry),
+            drop,
+        ) {
             Ok(()) => deleted += 1,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error),
@@ -159,8 +186,13 @@ fn flow(entry: &[ConntrackAttribute]) -> Option<(Socket, SocketAddr)> {
             }
         }
     }
-    let protocol = Protocol::ALL.into_iter().find(|it| Some(it.number()) == protocol)?;
-    Some((Socket::new(front.0?, front.1?, protocol), SocketAddr::new(backend.0?, backend.1?)))
+    let protocol = Protocol::ALL
+        .into_iter()
+        .find(|it| Some(it.number()) == protocol)?;
+    Some((
+        Socket::new(front.0?, front.1?, protocol),
+        SocketAddr::new(backend.0?, backend.1?),
+    ))
 }
 
 fn exchange(
@@ -170,7 +202,11 @@ fn exchange(
     request: ConntrackMessage,
     mut visit: impl FnMut(Vec<ConntrackAttribute>),
 ) -> io::Result<()> {
-    let family = if family == Family::V4 { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
+    let family = if family == Family::V4 {
+        NetfilterProtoFamily::IPv4
+    } else {
+        NetfilterProtoFamily::IPv6
+    };
     let mut header = NetlinkHeader::default();
     header.flags = NLM_F_REQUEST | flags;
     let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request);
@@ -185,13 +221,21 @@ fn exchange(
         buffer.clear();
         socket.recv(&mut buffer, 0)?;
         let mut rest = &buffer[..];
-        while let Some(length) = rest.first_chunk().map(|it| u32::from_ne_bytes(*it) as usize).filter(|it| *it > 0) {
+        while let Some(length) = rest
+            .first_chunk()
+            .map(|it| u32::from_ne_bytes(*it) as usize)
+            .filter(|it| *it > 0)
+        {
             // An entry that the codec cannot read is skipped, not allowed to hide the others.
             match NetlinkMessage::<NetfilterMessage>::deserialize(rest).map(|it| it.payload) {
-                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
+                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                    return Err(error.to_io());
+                }
                 Ok(NetlinkPayload::Done(_) | NetlinkPayload::Error(_)) => return Ok(()),
                 Ok(NetlinkPayload::InnerMessage(message)) => {
-                    if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) = message.inner {
+                    if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) =
+                        message.inner
+                    {
                         visit(entry);
                     }
                 }

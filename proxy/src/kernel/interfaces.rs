@@ -32,7 +32,10 @@ impl Routing {
                     _ => None,
                 })
                 .min();
-            match address.map(|(_, address)| address).filter(|it| special_purpose(*it).is_none()) {
+            match address
+                .map(|(_, address)| address)
+                .filter(|it| special_purpose(*it).is_none())
+            {
                 Some(address) if Some(message.header.index) == kube_proxy_link => {
                     interfaces.bound_by_kube_proxy.insert(address);
                 }
@@ -41,7 +44,9 @@ impl Routing {
         }
         interfaces.addresses.sort();
         interfaces.addresses.dedup();
-        interfaces.disabled_families.extend((!has_ipv6()).then_some(Family::V6));
+        interfaces
+            .disabled_families
+            .extend((!has_ipv6()).then_some(Family::V6));
         Ok(interfaces)
     }
 }

@@ -31,7 +31,14 @@ impl Linux {
     }
 
     pub fn notifications(&self) -> anyhow::Result<Notifications> {
-        Ok(Notifications::open(self.table.monitor()?, self.routing.port())?)
+        Ok(Notifications::open(
+            self.table.monitor()?,
+            self.routing.port(),
+        )?)
+    }
+
+    pub fn routing(&self) -> &Routing {
+        &self.routing
     }
 
     /// As last read.
@@ -85,7 +92,10 @@ impl Kernel for Linux {
         self.ipvs()?.servers(id).await
     }
 
-    async fn apply(&mut self, requests: &[Request]) -> Result<Vec<(usize, ipvs::Error)>, ipvs::Error> {
+    async fn apply(
+        &mut self,
+        requests: &[Request],
+    ) -> Result<Vec<(usize, ipvs::Error)>, ipvs::Error> {
         self.ipvs()?.apply(requests).await
     }
 
@@ -95,7 +105,9 @@ impl Kernel for Linux {
             None => !route.needs_source() || !self.interfaces.addresses.iter().any(IpAddr::is_ipv4),
         };
         let routes = self.routing.routes().await?.into_iter();
-        Ok(routes.map(|(route, source)| (route, is_sound(route, source))).collect())
+        Ok(routes
+            .map(|(route, source)| (route, is_sound(route, source)))
+            .collect())
     }
 
     async fn write_routes(&mut self, routes: &[Route], adding: bool) -> Vec<anyhow::Result<()>> {

@@ -32,7 +32,10 @@ pub trait Kernel {
     async fn virtual_servers(&mut self) -> Result<Vec<ServiceEntry>, ipvs::Error>;
     async fn virtual_server(&mut self, id: ServiceId) -> Result<Option<ServiceEntry>, ipvs::Error>;
     async fn real_servers(&mut self, id: ServiceId) -> Result<Vec<ServerEntry>, ipvs::Error>;
-    async fn apply(&mut self, requests: &[Request]) -> Result<Vec<(usize, ipvs::Error)>, ipvs::Error>;
+    async fn apply(
+        &mut self,
+        requests: &[Request],
+    ) -> Result<Vec<(usize, ipvs::Error)>, ipvs::Error>;
 
     /// Our routes, each with whether it is sound or must be written again.
     async fn routes(&mut self) -> anyhow::Result<Vec<(Route, bool)>>;

@@ -19,7 +19,11 @@ pub struct News {
 }
 
 impl News {
-    pub const EVERYTHING: Self = Self { table: true, routes: true, addresses: true };
+    pub const EVERYTHING: Self = Self {
+        table: true,
+        routes: true,
+        addresses: true,
+    };
 }
 
 impl std::ops::BitOrAssign for News {
@@ -52,7 +56,11 @@ impl Notifications {
         ] {
             routing.socket_ref().add_membership(group)?;
         }
-        Ok(Self { table, routing, buffer: Vec::with_capacity(32 << 10) })
+        Ok(Self {
+            table,
+            routing,
+            buffer: Vec::with_capacity(32 << 10),
+        })
     }
 
     /// Safe to cancel.
@@ -65,7 +73,10 @@ impl Notifications {
             };
             let news = match received {
                 Ok(()) => classify(&self.buffer),
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => News { table: false, ..News::EVERYTHING },
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => News {
+                    table: false,
+                    ..News::EVERYTHING
+                },
                 Err(error) => return Err(error),
             };
             if news != News::default() {
@@ -77,17 +88,25 @@ impl Notifications {
 
 /// Reads only the fixed headers: on a node that speaks BGP, nearly all of these are not about us.
 fn classify(datagram: &[u8]) -> News {
-    let Ok(message) = NetlinkBuffer::new_checked(datagram) else { return News::default() };
+    let Ok(message) = NetlinkBuffer::new_checked(datagram) else {
+        return News::default();
+    };
     let payload = message.payload();
     let byte_is_ours = |offset: usize| payload.get(offset) == Some(&OURS);
     let mut news = News::default();
     match message.message_type() {
         // Byte 3 is the scope; every pod's veth brings a link-local address.
-        libc::RTM_NEWADDR | libc::RTM_DELADDR => news.addresses = payload.get(3) != Some(&libc::RT_SCOPE_LINK),
+        libc::RTM_NEWADDR | libc::RTM_DELADDR => {
+            news.addresses = payload.get(3) != Some(&libc::RT_SCOPE_LINK)
+        }
         // Byte 5 of a route is its protocol, and byte 4 of a rule its table.
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => news.routes = byte_is_ours(5),
         libc::RTM_DELRULE => news.routes = byte_is_ours(4),
-        libc::RTM_DELLINK => news.routes = payload.windows(LINK.len()).any(|name| name == LINK.as_bytes()),
+        libc::RTM_DELLINK => {
+            news.routes = payload
+                .windows(LINK.len())
+                .any(|name| name == LINK.as_bytes())
+        }
         _ => {}
     }
     news

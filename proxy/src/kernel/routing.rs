@@ -11,7 +11,10 @@ use rtnetlink::{
     packet_route::{
         AddressFamily,
         link::{LinkAttribute, LinkMessage},
-        route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType},
+        route::{
+            RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope,
+            RouteType,
+        },
         rule::{RuleAction, RuleAttribute, RuleMessage},
     },
 };
@@ -62,15 +65,23 @@ impl Route {
         message.header = RouteHeader {
             address_family,
             destination_prefix_length,
-            table: if self.kind == RouteKind::Local { LOCAL_TABLE } else { OURS },
+            table: if self.kind == RouteKind::Local {
+                LOCAL_TABLE
+            } else {
+                OURS
+            },
             protocol: OURS.into(),
             scope: RouteScope::Host,
             kind: RouteType::Local,
             ..message.header
         };
-        message.attributes.push(RouteAttribute::Destination(self.address.into()));
+        message
+            .attributes
+            .push(RouteAttribute::Destination(self.address.into()));
         let source = source.filter(|_| self.needs_source());
-        message.attributes.extend(source.map(|it| RouteAttribute::PrefSource(it.into())));
+        message
+            .attributes
+            .extend(source.map(|it| RouteAttribute::PrefSource(it.into())));
         message
     }
 
@@ -96,7 +107,10 @@ impl Route {
             OURS => RouteKind::Steering,
             _ => return None,
         };
-        let route = Self { address: address?, kind };
+        let route = Self {
+            address: address?,
+            kind,
+        };
         let ours = u8::from(header.protocol) == OURS
             && metric == u32::from(OURS)
             && header.kind == RouteType::Local
@@ -130,7 +144,11 @@ impl Routing {
         let mut routes = Vec::new();
         for (address_family, _) in families() {
             let mut filter = RouteMessage::default();
-            filter.header = RouteHeader { address_family, protocol: OURS.into(), ..RouteHeader::default() };
+            filter.header = RouteHeader {
+                address_family,
+                protocol: OURS.into(),
+                ..RouteHeader::default()
+            };
             let mut messages = self.handle.route().get(filter).execute();
             while let Some(message) = messages.try_next().await.context("cannot list routes")? {
                 routes.extend(Route::decode(&message));
@@ -139,7 +157,12 @@ impl Routing {
         Ok(routes)
     }
 
-    pub async fn write(&self, routes: &[Route], adding: bool, source: Option<IpAddr>) -> Vec<anyhow::Result<()>> {
+    pub async fn write(
+        &self,
+        routes: &[Route],
+        adding: bool,
+        source: Option<IpAddr>,
+    ) -> Vec<anyhow::Result<()>> {
         let write = async |route: &Route| {
             if adding {
                 let request = self.handle.route().add(route.message(source)).replace();
@@ -149,7 +172,11 @@ impl Routing {
                 allow(Errno::ESRCH, result).context("cannot delete its route")
             }
         };
-        stream::iter(routes).map(write).buffered(REQUESTS_IN_FLIGHT).collect().await
+        stream::iter(routes)
+            .map(write)
+            .buffered(REQUESTS_IN_FLIGHT)
+            .collect()
+            .await
     }
 
     /// Puts the rule for a mark and the link in place, or with no mark removes them. Returns whether
@@ -157,36 +184,82 @@ impl Routing {
     pub async fn plumb(&self, mark: Option<u32>) -> anyhow::Result<bool> {
         let mut wrote = false;
         let rules = self.rules().await?;
-        let is_wanted = |rule: &RuleMessage| mark.is_some_and(|mark| rule.attributes.contains(&RuleAttribute::FwMark(mark)));
+        let is_wanted = |rule: &RuleMessage| {
+            mark.is_some_and(|mark| rule.attributes.contains(&RuleAttribute::FwMark(mark)))
+        };
         for (family, _) in families() {
             if let Some(mark) = mark
-                && !rules.iter().any(|rule| rule.header.family == family && is_wanted(rule))
+                && !rules
+                    .iter()
+                    .any(|rule| rule.header.family == family && is_wanted(rule))
             {
-                let request = self.handle.rule().add().table_id(OURS.into()).action(RuleAction::ToTable);
+                let request = self
+                    .handle
+                    .rule()
+                    .add()
+                    .table_id(OURS.into())
+                    .action(RuleAction::ToTable);
                 let mut request = request.priority(RULE_PRIORITY).fw_mark(mark);
                 let message = request.message_mut();
                 message.header.family = family;
-                message.attributes.extend([RuleAttribute::FwMask(mark), RuleAttribute::Protocol(OURS.into())]);
-                request.execute().await.context("cannot add the routing rule")?;
+                message.attributes.extend([
+                    RuleAttribute::FwMask(mark),
+                    RuleAttribute::Protocol(OURS.into()),
+                ]);
+                request
+                    .execute()
+                    .await
+                    .context("cannot add the routing rule")?;
                 wrote = true;
             }
         }
         for rule in rules.into_iter().filter(|rule| !is_wanted(rule)) {
-            self.handle.rule().del(rule).execute().await.context("cannot delete the routing rule")?;
+            self.handle
+                .rule()
+                .del(rule)
+                .execute()
+                .await
+                .context("cannot delete the routing rule")?;
             wrote = true;
         }
-        Ok(self.plumb_link(mark.is_some()).await.with_context(|| format!("cannot change the link {LINK}"))? || wrote)
+        Ok(self
+            .plumb_link(mark.is_some())
+            .await
+            .with_context(|| format!("cannot change the link {LINK}"))?
+            || wrote)
+    }
+
+    /// Names the rules and the link of ours that are in place.
+    pub async fn plumbing(&self) -> anyhow::Result<Vec<String>> {
+        let family = |rule: &RuleMessage| {
+            if rule.header.family == AddressFamily::Inet {
+                "IPv4"
+            } else {
+                "IPv6"
+            }
+        };
+        let rules = self.rules().await?;
+        let rules = rules
+            .iter()
+            .map(|rule| format!("routing rule {} to table {OURS}", family(rule)));
+        Ok(rules
+            .chain(self.own_link().await?.map(|_| format!("link {LINK}")))
+            .collect())
     }
 
     /// Our routing rules.
-    pub async fn rules(&self) -> anyhow::Result<Vec<RuleMessage>> {
+    async fn rules(&self) -> anyhow::Result<Vec<RuleMessage>> {
         let mut rules: Vec<RuleMessage> = Vec::new();
         for (_, version) in families() {
             let mut request = self.handle.rule().get(version);
             // A strict dump takes nothing but the family.
             let header = &mut request.message_mut().header;
             (header.table, header.action) = (0, RuleAction::Unspec);
-            let listed: Vec<_> = request.execute().try_collect().await.context("cannot list routing rules")?;
+            let listed: Vec<_> = request
+                .execute()
+                .try_collect()
+                .await
+                .context("cannot list routing rules")?;
             rules.extend(listed);
         }
         let ours = RuleAttribute::Protocol(RouteProtocol::from(OURS));
@@ -195,22 +268,36 @@ impl Routing {
     }
 
     pub(super) async fn link(&self) -> anyhow::Result<Option<LinkMessage>> {
-        let found = self.handle.link().get().match_name(LINK.to_owned()).execute().try_next().await;
+        let found = self
+            .handle
+            .link()
+            .get()
+            .match_name(LINK.to_owned())
+            .execute()
+            .try_next()
+            .await;
         allow(Errno::ENODEV, found).with_context(|| format!("cannot look for the link {LINK}"))
     }
 
     /// The link, if we made it and kube-proxy has not started using it.
-    pub async fn own_link(&self) -> anyhow::Result<Option<u32>> {
-        let link = self.link().await?.filter(|link| link.attributes.contains(&LinkAttribute::Group(OURS.into())));
+    async fn own_link(&self) -> anyhow::Result<Option<u32>> {
+        let link = self
+            .link()
+            .await?
+            .filter(|link| link.attributes.contains(&LinkAttribute::Group(OURS.into())));
         match link {
-            Some(link) if self.interfaces().await?.bound_by_kube_proxy.is_empty() => Ok(Some(link.header.index)),
+            Some(link) if self.interfaces().await?.bound_by_kube_proxy.is_empty() => {
+                Ok(Some(link.header.index))
+            }
             _ => Ok(None),
         }
     }
 
     async fn plumb_link(&self, wanted: bool) -> anyhow::Result<bool> {
         if !wanted {
-            let Some(index) = self.own_link().await? else { return Ok(false) };
+            let Some(index) = self.own_link().await? else {
+                return Ok(false);
+            };
             allow(Errno::ENODEV, self.handle.link().del(index).execute().await)?;
             return Ok(true);
         }
@@ -237,5 +324,11 @@ fn is(error: &Error, errno: Errno) -> bool {
 }
 
 fn allow<T: Default>(errno: Errno, result: Result<T, Error>) -> Result<T, Error> {
-    result.or_else(|error| if is(&error, errno) { Ok(T::default()) } else { Err(error) })
+    result.or_else(|error| {
+        if is(&error, errno) {
+            Ok(T::default())
+        } else {
+            Err(error)
+        }
+    })
 }

@@ -2,43 +2,50 @@
 
 use std::time::Instant;
 
-use super::{
-    DataPath, Reconciler, Report,
-    report::Scope,
-    table::Stage,
-};
+use super::{DataPath, Reconciler, Report, report::Scope, table::Stage};
 use crate::kernel::Kernel;
 
 impl<K: Kernel> Reconciler<K> {
     /// Whatever fails stays staged, and holds up only its own front.
     pub async fn commit(&mut self, report: &mut Report) {
         let ipvs_remains = self.ipvs_remains();
-        let grown = self.table.grow(&mut self.kernel, &self.settings, ipvs_remains).await;
+        let grown = self
+            .table
+            .grow(&mut self.kernel, &self.settings, ipvs_remains)
+            .await;
         report.check(Scope::Table, grown);
         if ipvs_remains {
             self.plumb(true, report).await;
         }
 
         if self.servers.is_settled() && self.routes.is_settled() {
-            self.table.write(&mut self.kernel, Stage::Prepare..=Stage::Clear, report);
+            self.table
+                .write(&mut self.kernel, Stage::Prepare..=Stage::Clear, report);
         } else {
-            self.table.write(&mut self.kernel, Stage::Prepare..=Stage::Prepare, report);
+            self.table
+                .write(&mut self.kernel, Stage::Prepare..=Stage::Prepare, report);
             self.write_routes(true, report).await;
             self.servers.raise(&mut self.kernel, report).await;
-            self.table.write(&mut self.kernel, Stage::Switch..=Stage::Switch, report);
+            self.table
+                .write(&mut self.kernel, Stage::Switch..=Stage::Switch, report);
             let deadline = Instant::now() + self.settings.drain_timeout;
             self.servers.lower(&mut self.kernel, deadline, report).await;
             self.write_routes(false, report).await;
-            self.table.write(&mut self.kernel, Stage::Clear..=Stage::Clear, report);
+            self.table
+                .write(&mut self.kernel, Stage::Clear..=Stage::Clear, report);
         }
 
-        let sweep = self.flows.take(|front| !self.table.is_pending(front) && !self.servers.is_pending(front));
+        let sweep = self
+            .flows
+            .take(|front| !self.table.is_pending(front) && !self.servers.is_pending(front));
         if !sweep.is_empty() {
             self.kernel.sweep(sweep);
         }
         for front in std::mem::take(&mut self.servers.disturbed) {
             let owner = self.fronts.get(&front).and_then(|it| it.owner.as_ref());
-            report.restage.extend(owner.or(self.waiting.get(&front)).cloned());
+            report
+                .restage
+                .extend(owner.or(self.waiting.get(&front)).cloned());
         }
     }
 
@@ -52,7 +59,10 @@ impl<K: Kernel> Reconciler<K> {
         if self.plumbed == Some(wanted) {
             return false;
         }
-        let result = self.kernel.plumb(wanted.then_some(self.settings.steering_mark)).await;
+        let result = self
+            .kernel
+            .plumb(wanted.then_some(self.settings.steering_mark))
+            .await;
         let wrote = matches!(result, Ok(true));
         self.plumbed = report.check(Scope::Node, result).then_some(wanted);
         wrote

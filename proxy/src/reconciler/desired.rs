@@ -21,7 +21,10 @@ pub struct Target {
 
 impl From<SocketAddr> for Target {
     fn from(address: SocketAddr) -> Self {
-        Self { address: address.ip(), port: address.port() }
+        Self {
+            address: address.ip(),
+            port: address.port(),
+        }
     }
 }
 
@@ -60,7 +63,10 @@ impl Listed {
     }
 
     fn serving(&self, target: Target) -> Option<bool> {
-        let index = self.0.binary_search_by_key(&target, |(target, _)| *target).ok()?;
+        let index = self
+            .0
+            .binary_search_by_key(&target, |(target, _)| *target)
+            .ok()?;
         Some(self.0[index].1)
     }
 }
@@ -121,7 +127,11 @@ pub enum Clients {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Routine {
     /// Translates to one of up to `2^bits` slots, of which more than half are filled.
-    Pick { clients: Clients, draw: Draw, bits: u8 },
+    Pick {
+        clients: Clients,
+        draw: Draw,
+        bits: u8,
+    },
     /// Records the client's backend for so many seconds.
     Remember(u32),
     /// Drops connections past so many to one backend.

@@ -25,16 +25,31 @@ impl Flows {
     /// existed, which would otherwise bypass it for as long as the client keeps sending.
     pub fn follow_datagrams(&mut self, front: Socket, old: Option<&Listed>, new: &Listed) {
         let serving = |listed: &Listed| -> Vec<Target> {
-            listed.0.iter().filter(|(_, serving)| *serving).map(|(target, _)| *target).collect()
+            listed
+                .0
+                .iter()
+                .filter(|(_, serving)| *serving)
+                .map(|(target, _)| *target)
+                .collect()
         };
-        let unchanged = old.map(serving).is_some_and(|old| !old.is_empty() && old.iter().all(|it| new.is_serving(*it)));
+        let unchanged = old
+            .map(serving)
+            .is_some_and(|old| !old.is_empty() && old.iter().all(|it| new.is_serving(*it)));
         if !unchanged && old != Some(new) || self.sweep.contains_key(&front) {
-            self.sweep.insert(front, Stale::AllBut(serving(new).into_iter().map(Into::into).collect()));
+            self.sweep.insert(
+                front,
+                Stale::AllBut(serving(new).into_iter().map(Into::into).collect()),
+            );
         }
     }
 
     /// IPVS ends its own connections. Those that we translated last until their entries go.
-    pub fn follow_streams(&mut self, front: Socket, gone: impl Iterator<Item = Target>, deadline: Instant) {
+    pub fn follow_streams(
+        &mut self,
+        front: Socket,
+        gone: impl Iterator<Item = Target>,
+        deadline: Instant,
+    ) {
         debug_assert_ne!(front.protocol, Protocol::Udp);
         for target in gone {
             self.deadlines.insert((front, target), deadline);
@@ -44,7 +59,9 @@ impl Flows {
 
     /// Moves what is overdue into the next sweep, unless its backend is listed again.
     pub fn expire(&mut self, now: Instant, is_listed: impl Fn(Socket, Target) -> bool) {
-        while let Some((deadline, front, target)) = self.queue.pop_front_if(|(deadline, ..)| *deadline <= now) {
+        while let Some((deadline, front, target)) =
+            self.queue.pop_front_if(|(deadline, ..)| *deadline <= now)
+        {
             if self.deadlines.get(&(front, target)) != Some(&deadline) {
                 continue;
             }
@@ -57,7 +74,9 @@ impl Flows {
 
     /// What can be swept now: a front that is not yet written would only get its stale flows back.
     pub fn take(&mut self, is_written: impl Fn(Socket) -> bool) -> Sweep {
-        let (ready, waiting) = std::mem::take(&mut self.sweep).into_iter().partition(|(front, _)| is_written(*front));
+        let (ready, waiting) = std::mem::take(&mut self.sweep)
+            .into_iter()
+            .partition(|(front, _)| is_written(*front));
         self.sweep = waiting;
         ready
     }

@@ -21,7 +21,11 @@ pub(super) struct Ledger<K> {
 
 impl<K> Default for Ledger<K> {
     fn default() -> Self {
-        Self { accounts: HashMap::new(), pending: HashSet::new(), adopted: Vec::new() }
+        Self {
+            accounts: HashMap::new(),
+            pending: HashSet::new(),
+            adopted: Vec::new(),
+        }
     }
 }
 
@@ -31,7 +35,9 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
     }
 
     pub fn release(&mut self, key: K) {
-        self.change(key, |account| account.references = account.references.saturating_sub(1));
+        self.change(key, |account| {
+            account.references = account.references.saturating_sub(1)
+        });
     }
 
     pub fn set_present(&mut self, key: K, present: bool) {
@@ -39,7 +45,9 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
     }
 
     pub fn is_present(&self, key: K) -> bool {
-        self.accounts.get(&key).is_some_and(|account| account.present)
+        self.accounts
+            .get(&key)
+            .is_some_and(|account| account.present)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -53,12 +61,19 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
     /// The entries to add if `missing`, else those to delete.
     pub fn pending(&self, missing: bool) -> Vec<K> {
         let pending = self.pending.iter().copied();
-        pending.filter(|key| self.is_present(*key) != missing).collect()
+        pending
+            .filter(|key| self.is_present(*key) != missing)
+            .collect()
     }
 
     pub fn adopt(&mut self, found: Vec<K>) {
         for key in &found {
-            self.change(*key, |account| *account = Account { references: account.references + 1, present: true });
+            self.change(*key, |account| {
+                *account = Account {
+                    references: account.references + 1,
+                    present: true,
+                }
+            });
         }
         self.adopted = found;
     }
@@ -72,7 +87,8 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
     /// Corrects the record to what the kernel holds, and returns how many entries it had wrong.
     pub fn observe(&mut self, found: Vec<K>) -> usize {
         let found: HashSet<K> = found.into_iter().collect();
-        let lost = (self.accounts.iter()).filter(|(key, account)| account.present && !found.contains(key));
+        let lost =
+            (self.accounts.iter()).filter(|(key, account)| account.present && !found.contains(key));
         let mut wrong: Vec<K> = lost.map(|(key, _)| *key).collect();
         wrong.extend(found.iter().filter(|key| !self.is_present(**key)));
         for key in &wrong {

@@ -81,7 +81,10 @@ impl<K: Kernel> Reconciler<K> {
             kernel,
             settings,
             services: HashMap::new(),
-            fronts: fronts.into_iter().map(|front| (front, Holding::default())).collect(),
+            fronts: fronts
+                .into_iter()
+                .map(|front| (front, Holding::default()))
+                .collect(),
             lingering: HashMap::new(),
             waiting: HashMap::new(),
             limits: HashMap::new(),
@@ -106,9 +109,17 @@ impl<K: Kernel> Reconciler<K> {
     pub fn stage(&mut self, key: &ServiceKey, plan: &ServicePlan) -> Vec<Warning> {
         let balancer: &dyn Balancer = match self.settings.path {
             DataPath::Nftables => &Dnat { table: &self.table },
-            DataPath::Ipvs => &Ipvs { plan, trusted: key.origin == Origin::Manifest, missing: &self.servers.missing },
+            DataPath::Ipvs => &Ipvs {
+                plan,
+                trusted: key.origin == Origin::Manifest,
+                missing: &self.servers.missing,
+            },
         };
-        let mut warnings: Vec<_> = plan.ports.iter().flat_map(|port| balancer.limitations(port)).collect();
+        let mut warnings: Vec<_> = plan
+            .ports
+            .iter()
+            .flat_map(|port| balancer.limitations(port))
+            .collect();
         let ports = lower::lower(plan, balancer);
 
         self.waiting.retain(|_, waiter| waiter != key);
@@ -121,18 +132,28 @@ impl<K: Kernel> Reconciler<K> {
                     held.push(front);
                 } else {
                     self.waiting.insert(front, key.clone());
-                    let message = format!("{front} is not served where another program has an IPVS virtual server on it; remove that one or use another address or port");
+                    let message = format!(
+                        "{front} is not served where another program has an IPVS virtual server on it; remove that one or use another address or port"
+                    );
                     warnings.push(Warning::new(Reason::AddressConflict, message));
                 }
             }
-            let limit = port.max_connections.filter(|_| self.settings.path == DataPath::Ipvs);
-            limits.extend(limit.map(|connections| Limit { connections, fronts: held[first..].to_vec() }));
+            let limit = port
+                .max_connections
+                .filter(|_| self.settings.path == DataPath::Ipvs);
+            limits.extend(limit.map(|connections| Limit {
+                connections,
+                fronts: held[first..].to_vec(),
+            }));
         }
 
         held.sort_unstable();
         for front in self.services.remove(key).unwrap_or_default() {
             // Another Service may have won the front since.
-            let still_its = self.fronts.get(&front).is_some_and(|it| it.owner.as_ref() == Some(key));
+            let still_its = self
+                .fronts
+                .get(&front)
+                .is_some_and(|it| it.owner.as_ref() == Some(key));
             if still_its && held.binary_search(&front).is_err() {
                 self.hold(front, None, Desired::default());
             }
@@ -147,29 +168,41 @@ impl<K: Kernel> Reconciler<K> {
         warnings
     }
 
-    /// Lets go of what an earlier run left and no Service has been staged for.
-    pub fn prune(&mut self) {
+    /// Lets go of what an earlier run left and no Service has been staged for. Only the first call
+    /// does anything, and it returns true.
+    pub fn prune(&mut self) -> bool {
         if std::mem::replace(&mut self.pruned, true) {
-            return;
+            return false;
         }
-        let orphans = self.fronts.iter().filter(|(_, holding)| holding.owner.is_none());
+        let orphans = self
+            .fronts
+            .iter()
+            .filter(|(_, holding)| holding.owner.is_none());
         for front in orphans.map(|(front, _)| *front).collect::<Vec<_>>() {
             self.hold(front, None, Desired::default());
         }
         self.retire_unwanted_servers();
         self.table.shared.release_adopted();
         self.routes.release_adopted();
+        true
     }
 
     fn retire_unwanted_servers(&mut self) {
         if self.pruned {
-            self.servers.unwanted().into_iter().for_each(|front| self.set_server(front, None));
+            self.servers
+                .unwanted()
+                .into_iter()
+                .for_each(|front| self.set_server(front, None));
         }
     }
 
     /// Whether a front is free of other programs' virtual servers.
     fn may_take(&self, front: Socket, desired: &mut Desired) -> bool {
-        let Some(spec) = desired.server.as_mut().filter(|_| self.servers.is_foreign(front)) else {
+        let Some(spec) = desired
+            .server
+            .as_mut()
+            .filter(|_| self.servers.is_foreign(front))
+        else {
             return true;
         };
         // Our table from an earlier run names it, or kube-proxy bound its address for a Service.
@@ -181,7 +214,13 @@ impl<K: Kernel> Reconciler<K> {
 
     /// Replaces all that is held for a front. With no owner, the front is given up.
     fn hold(&mut self, front: Socket, owner: Option<&ServiceKey>, desired: Desired) {
-        let Desired { entries, shared, route, server, listed } = desired;
+        let Desired {
+            entries,
+            shared,
+            route,
+            server,
+            listed,
+        } = desired;
         let old = self.fronts.remove(&front).unwrap_or_default();
         let known_before = old.owner.as_ref().map(|_| &old.listed);
         if front.protocol == Protocol::Udp {
@@ -191,28 +230,49 @@ impl<K: Kernel> Reconciler<K> {
                 Some(before) => before.0.iter().map(|(target, _)| *target).collect(),
                 None => self.table.backends(front).collect(),
             };
-            let gone = before.into_iter().filter(|target| !listed.contains(*target));
-            self.flows.follow_streams(front, gone, Instant::now() + self.settings.drain_timeout);
+            let gone = before
+                .into_iter()
+                .filter(|target| !listed.contains(*target));
+            self.flows
+                .follow_streams(front, gone, Instant::now() + self.settings.drain_timeout);
         }
 
         self.table.set(front, entries);
         shared.iter().for_each(|it| self.table.shared.acquire(*it));
         route.inspect(|it| self.routes.acquire(*it));
         self.set_server(front, server);
-        old.shared.iter().for_each(|it| self.table.shared.release(*it));
+        old.shared
+            .iter()
+            .for_each(|it| self.table.shared.release(*it));
         old.route.inspect(|it| self.routes.release(*it));
         if owner.is_some() {
-            self.fronts.insert(front, Holding { owner: owner.cloned(), shared: shared.into(), route, listed });
+            self.fronts.insert(
+                front,
+                Holding {
+                    owner: owner.cloned(),
+                    shared: shared.into(),
+                    route,
+                    listed,
+                },
+            );
         }
     }
 
     fn set_server(&mut self, front: Socket, spec: Option<desired::ServerSpec>) {
         if spec.is_some() {
             self.stop_lingering(front);
-        } else if front.protocol != Protocol::Udp && self.servers.exists(front) && !self.lingering.contains_key(&front) {
+        } else if front.protocol != Protocol::Udp
+            && self.servers.exists(front)
+            && !self.lingering.contains_key(&front)
+        {
             let address = front.address;
-            let needs = [(Shared::Owned(address), RouteKind::Local), (Shared::Lingering(front), RouteKind::Steering)];
-            let mut needs = needs.into_iter().map(|(shared, kind)| (shared, Route { address, kind }));
+            let needs = [
+                (Shared::Owned(address), RouteKind::Local),
+                (Shared::Lingering(front), RouteKind::Steering),
+            ];
+            let mut needs = needs
+                .into_iter()
+                .map(|(shared, kind)| (shared, Route { address, kind }));
             if let Some((shared, route)) = needs.find(|(_, route)| self.routes.is_present(*route)) {
                 self.table.shared.acquire(shared);
                 self.routes.acquire(route);
@@ -232,11 +292,18 @@ impl<K: Kernel> Reconciler<K> {
 
 impl<K> Rotation for Reconciler<K> {
     fn carrying(&self, front: Socket) -> Vec<SocketAddr> {
-        self.servers.carrying(front).chain(self.table.backends(front)).map(Into::into).collect()
+        self.servers
+            .carrying(front)
+            .chain(self.table.backends(front))
+            .map(Into::into)
+            .collect()
     }
 }
 
 /// The routes that can stay as they are.
 fn sound(routes: Vec<(Route, bool)>) -> Vec<Route> {
-    routes.into_iter().filter_map(|(route, sound)| sound.then_some(route)).collect()
+    routes
+        .into_iter()
+        .filter_map(|(route, sound)| sound.then_some(route))
+        .collect()
 }

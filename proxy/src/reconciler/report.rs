@@ -41,11 +41,24 @@ pub struct Repairs {
 }
 
 impl Report {
+    /// Whether something failed that is not one Service's alone.
+    pub fn is_node_wide(&self) -> bool {
+        self.has_table_failure() || self.failed.contains(&Scope::Node)
+    }
+
+    pub fn has_table_failure(&self) -> bool {
+        self.failed.contains(&Scope::Table)
+    }
+
     pub(super) fn fail(&mut self, scope: Scope, error: impl Display) {
         self.fail_all([scope], error);
     }
 
-    pub(super) fn fail_all(&mut self, scopes: impl IntoIterator<Item = Scope>, error: impl Display) {
+    pub(super) fn fail_all(
+        &mut self,
+        scopes: impl IntoIterator<Item = Scope>,
+        error: impl Display,
+    ) {
         let mut subject = String::new();
         for scope in scopes {
             self.failed.insert(scope);

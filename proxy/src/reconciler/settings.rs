@@ -49,7 +49,15 @@ impl Settings {
         const FEWEST: usize = 1024;
         let below = 1024..=self.node_port_range.start().saturating_sub(1);
         let above = self.node_port_range.end().saturating_add(1)..=u16::MAX;
-        let larger = if below.len() > above.len() { below } else { above };
-        if larger.len() < FEWEST { 1024..=u16::MAX } else { larger }
+        let larger = if below.len() > above.len() {
+            below
+        } else {
+            above
+        };
+        if larger.len() < FEWEST {
+            1024..=u16::MAX
+        } else {
+            larger
+        }
     }
 }

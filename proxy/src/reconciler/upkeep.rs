@@ -15,7 +15,10 @@ impl<K: Kernel> Reconciler<K> {
         let was_current = self.table.is_current(&self.settings, ipvs_remains);
         let observed = async {
             let wrong = self.table.observe(&mut self.kernel)?;
-            let rewritten = self.table.grow(&mut self.kernel, &self.settings, ipvs_remains).await?;
+            let rewritten = self
+                .table
+                .grow(&mut self.kernel, &self.settings, ipvs_remains)
+                .await?;
             Ok::<_, portway_nft::Error>(wrong + usize::from(rewritten && was_current))
         };
         match observed.await {
@@ -43,7 +46,12 @@ impl<K: Kernel> Reconciler<K> {
 
     /// To be called every second, and followed by a commit. `is_node` names addresses that must
     /// not stay local for a departed front's sake.
-    pub async fn tend(&mut self, now: Instant, is_node: impl Fn(IpAddr) -> bool, report: &mut Report) {
+    pub async fn tend(
+        &mut self,
+        now: Instant,
+        is_node: impl Fn(IpAddr) -> bool,
+        report: &mut Report,
+    ) {
         if self.ipvs_remains() {
             let period = self.settings.sync_period.as_secs() as usize;
             let verified = self.servers.verify(&mut self.kernel, period).await;
@@ -55,21 +63,29 @@ impl<K: Kernel> Reconciler<K> {
                 self.servers.cut_short(*front, now);
             }
         }
-        self.servers.reap(&mut self.kernel, now, report).await;
-        let gone: Vec<_> = self.lingering.keys().filter(|it| !self.servers.exists(**it)).copied().collect();
-        gone.into_iter().for_each(|front| self.stop_lingering(front));
-
-        self.flows.expire(now, |front, target| self.fronts.get(&front).is_none_or(|it| it.listed.contains(target)));
+        self.finish_drains(now, report).await;
+        self.flows.expire(now, |front, target| {
+            self.fronts
+                .get(&front)
+                .is_none_or(|it| it.listed.contains(target))
+        });
 
         if self.pruned {
             let ipvs_remains = self.ipvs_remains();
-            let shrunk = self.table.shrink(&mut self.kernel, &self.settings, ipvs_remains).await;
+            let shrunk = self
+                .table
+                .shrink(&mut self.kernel, &self.settings, ipvs_remains)
+                .await;
             report.check(Scope::Table, shrunk);
             self.plumb(ipvs_remains, report).await;
         }
     }
 
-    fn count_server_repairs(&mut self, wrong: Result<usize, portway_ipvs::Error>, report: &mut Report) {
+    fn count_server_repairs(
+        &mut self,
+        wrong: Result<usize, portway_ipvs::Error>,
+        report: &mut Report,
+    ) {
         match wrong {
             Ok(0) => {}
             Ok(wrong) => {
@@ -78,6 +94,35 @@ impl<K: Kernel> Reconciler<K> {
             }
             Err(error) => report.fail(Scope::Node, error),
         }
+    }
+
+    /// Takes every front away, and waits for open connections up to the drain timeout. The table
+    /// itself is left, and is empty if nothing failed.
+    pub async fn withdraw(&mut self) -> Report {
+        // The rule stays as it is, whatever mark this process was told of.
+        self.plumbed = Some(true);
+        self.prune();
+        loop {
+            let mut report = Report::default();
+            self.commit(&mut report).await;
+            if report.failures > 0 || (self.servers.is_empty() && self.routes.is_empty()) {
+                return report;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            self.finish_drains(Instant::now(), &mut report).await;
+        }
+    }
+
+    async fn finish_drains(&mut self, now: Instant, report: &mut Report) {
+        self.servers.reap(&mut self.kernel, now, report).await;
+        let gone: Vec<_> = self
+            .lingering
+            .keys()
+            .filter(|it| !self.servers.exists(**it))
+            .copied()
+            .collect();
+        gone.into_iter()
+            .for_each(|front| self.stop_lingering(front));
     }
 
     pub fn has_limits(&self) -> bool {
@@ -94,13 +139,30 @@ impl<K: Kernel> Reconciler<K> {
                 let mut open: BTreeMap<Socket, u32> = BTreeMap::new();
                 for front in &limit.fronts {
                     // One that cannot be read is being repaired, and the table's cap still holds.
-                    for entry in self.kernel.real_servers(service_id(*front)).await.unwrap_or_default() {
-                        let backend = Socket::new(entry.server.address.ip(), entry.server.address.port(), front.protocol);
+                    for entry in self
+                        .kernel
+                        .real_servers(service_id(*front))
+                        .await
+                        .unwrap_or_default()
+                    {
+                        let backend = Socket::new(
+                            entry.server.address.ip(),
+                            entry.server.address.port(),
+                            front.protocol,
+                        );
                         // IPVS never counts a UDP flow as active.
-                        *open.entry(backend).or_default() += if front.protocol == Protocol::Udp { entry.inactive } else { entry.active };
+                        *open.entry(backend).or_default() += if front.protocol == Protocol::Udp {
+                            entry.inactive
+                        } else {
+                            entry.active
+                        };
                     }
                 }
-                full.extend(open.into_iter().filter(|(_, open)| *open >= limit.connections).map(|(it, _)| it));
+                full.extend(
+                    open.into_iter()
+                        .filter(|(_, open)| *open >= limit.connections)
+                        .map(|(it, _)| it),
+                );
             }
             services.push((key.clone(), full));
         }

@@ -24,40 +24,60 @@ pub(in crate::reconciler) struct Dnat<'a> {
 
 impl Balancer for Dnat<'_> {
     fn balance(&self, port: &PortPlan, fronts: &mut Vec<(Socket, Desired)>) {
-        let draw = match (port.scheduler.algorithm.hashes_source(), port.scheduler.hash_port) {
+        let draw = match (
+            port.scheduler.algorithm.hashes_source(),
+            port.scheduler.hash_port,
+        ) {
             (false, _) => Draw::Random,
             (true, false) => Draw::HashAddress,
             (true, true) => Draw::HashAddressAndPort,
         };
         for (front, (_, desired)) in port.fronts.iter().zip(fronts) {
-            let inside = has_inside_pool(port, front).then_some((Clients::Inside, front.inside_policy));
+            let inside =
+                has_inside_pool(port, front).then_some((Clients::Inside, front.inside_policy));
             for (clients, policy) in [(Clients::All, front.policy)].into_iter().chain(inside) {
-                let pool: Vec<_> = port.pool(policy).map(|(it, weight)| (it.address.into(), weight)).collect();
+                let pool: Vec<_> = port
+                    .pool(policy)
+                    .map(|(it, weight)| (it.address.into(), weight))
+                    .collect();
                 if pool.is_empty() {
                     continue;
                 }
-                let slots = if draw != Draw::Random && (2..=HASHED_SLOTS / 4).contains(&pool.len()) {
+                let slots = if draw != Draw::Random && (2..=HASHED_SLOTS / 4).contains(&pool.len())
+                {
                     rendezvous(&pool)
                 } else {
                     refill(self.table.slots(front.socket, clients), &pool)
                 };
                 let bits = slots.len().next_power_of_two().ilog2() as u8;
                 let entries = &mut desired.entries;
-                entries.push(Entry::Run(Routine::Pick { clients, draw, bits }));
-                entries.extend((0..).zip(slots).map(|(slot, it)| Entry::Slot(clients, slot, it)));
+                entries.push(Entry::Run(Routine::Pick {
+                    clients,
+                    draw,
+                    bits,
+                }));
+                entries.extend(
+                    (0..)
+                        .zip(slots)
+                        .map(|(slot, it)| Entry::Slot(clients, slot, it)),
+                );
                 if port.affinity.is_some() {
                     entries.extend(pool.iter().map(|(target, _)| Entry::Member(*target)));
                 }
             }
             if let Some(timeout) = port.affinity {
-                desired.entries.extend([Entry::Marker(Marker::Sticky), Entry::Run(Routine::Remember(timeout))]);
+                desired.entries.extend([
+                    Entry::Marker(Marker::Sticky),
+                    Entry::Run(Routine::Remember(timeout)),
+                ]);
             }
         }
     }
 
     fn limitations(&self, port: &PortPlan) -> Vec<Warning> {
         let algorithm = port.scheduler.algorithm;
-        let expressible = matches!(algorithm, Algorithm::Rr | Algorithm::Wrr) || algorithm.hashes_source();
+        let expressible =
+            matches!(algorithm, Algorithm::Rr | Algorithm::Wrr) || algorithm.hashes_source();
         let scheduler = (port.scheduler_is_named && !expressible)
             .then(|| format!("portway.dev/scheduler {algorithm} needs IPVS, so nodes on the nftables path pick at random by weight; name rr, wrr, sh or mh, or use a kernel with IPVS"));
         let limit = (port.max_connections)
@@ -70,17 +90,38 @@ impl Balancer for Dnat<'_> {
 
 /// Gives each backend slots in proportion to its weight, moving as few as it can.
 fn refill(before: Vec<Target>, pool: &[(Target, u32)]) -> Vec<Target> {
-    let divisor = pool.iter().fold(0, |divisor, (_, weight)| gcd(divisor, *weight));
-    let total: u64 = pool.iter().map(|(_, weight)| u64::from(weight / divisor)).sum();
+    let divisor = pool
+        .iter()
+        .fold(0, |divisor, (_, weight)| gcd(divisor, *weight));
+    let total: u64 = pool
+        .iter()
+        .map(|(_, weight)| u64::from(weight / divisor))
+        .sum();
     let budget = total.min(MAX_WEIGHTED_SLOTS.max(4 * pool.len() as u64));
     let mut owed: HashMap<Target, u64> = (pool.iter())
-        .map(|(target, weight)| (*target, ((u64::from(weight / divisor) * budget + total / 2) / total).max(1)))
+        .map(|(target, weight)| {
+            (
+                *target,
+                ((u64::from(weight / divisor) * budget + total / 2) / total).max(1),
+            )
+        })
         .collect();
     let count = owed.values().sum::<u64>() as usize;
-    let mut take = |target: Target| owed.get_mut(&target).filter(|left| **left > 0).map(|left| *left -= 1).is_some();
-    let kept: Vec<_> = (0..count).map(|slot| before.get(slot).copied().filter(|it| take(*it))).collect();
-    let mut homeless = pool.iter().flat_map(|(target, _)| (0..owed[target]).map(|_| *target));
-    kept.into_iter().filter_map(|kept| kept.or_else(|| homeless.next())).collect()
+    let mut take = |target: Target| {
+        owed.get_mut(&target)
+            .filter(|left| **left > 0)
+            .map(|left| *left -= 1)
+            .is_some()
+    };
+    let kept: Vec<_> = (0..count)
+        .map(|slot| before.get(slot).copied().filter(|it| take(*it)))
+        .collect();
+    let mut homeless = pool
+        .iter()
+        .flat_map(|(target, _)| (0..owed[target]).map(|_| *target));
+    kept.into_iter()
+        .filter_map(|kept| kept.or_else(|| homeless.next()))
+        .collect()
 }
 
 fn gcd(a: u32, b: u32) -> u32 {
@@ -95,13 +136,24 @@ fn rendezvous(pool: &[(Target, u32)]) -> Vec<Target> {
             IpAddr::V4(address) => u128::from(address.to_bits()),
             IpAddr::V6(address) => address.to_bits(),
         };
-        let words = [(address >> 64) as u64, address as u64, target.port.into(), slot as u64];
+        let words = [
+            (address >> 64) as u64,
+            address as u64,
+            target.port.into(),
+            slot as u64,
+        ];
         let hash = words.into_iter().fold(0, |hash, word| mix(hash ^ word));
         let uniform = ((hash >> 11) as f64 + 0.5) / (1_u64 << 53) as f64;
         f64::from(*weight) / -uniform.ln()
     };
-    let winner = |slot| pool.iter().map(|it| (score(slot, it), it.0)).max_by(|a, b| a.0.total_cmp(&b.0));
-    (0..HASHED_SLOTS).filter_map(|slot| Some(winner(slot)?.1)).collect()
+    let winner = |slot| {
+        pool.iter()
+            .map(|it| (score(slot, it), it.0))
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+    };
+    (0..HASHED_SLOTS)
+        .filter_map(|slot| Some(winner(slot)?.1))
+        .collect()
 }
 
 /// One step of SplitMix64. The standard hasher may change between builds, and nodes must agree.
@@ -118,7 +170,10 @@ mod tests {
 
     fn pool(ports: impl IntoIterator<Item = (u16, u32)>) -> Vec<(Target, u32)> {
         let address = [10, 0, 0, 1].into();
-        ports.into_iter().map(|(port, weight)| (Target { address, port }, weight)).collect()
+        ports
+            .into_iter()
+            .map(|(port, weight)| (Target { address, port }, weight))
+            .collect()
     }
 
     fn ports(slots: &[Target]) -> Vec<u16> {
@@ -136,7 +191,10 @@ mod tests {
 
     #[test]
     fn slots_follow_weights_and_stay_bounded() {
-        assert_eq!(ports(&refill(Vec::new(), &pool([(1, 30), (2, 10)]))), [1, 1, 1, 2]);
+        assert_eq!(
+            ports(&refill(Vec::new(), &pool([(1, 30), (2, 10)]))),
+            [1, 1, 1, 2]
+        );
         let slots = ports(&refill(Vec::new(), &pool([(1, 65_535), (2, 1)])));
         assert_eq!((slots.len(), slots.last()), (1025, Some(&2)));
     }
@@ -145,7 +203,12 @@ mod tests {
     fn a_hashed_backend_that_goes_moves_only_its_own_slots() {
         let before = rendezvous(&pool([(1, 1), (2, 1), (3, 1)]));
         let after = rendezvous(&pool([(1, 1), (3, 1)]));
-        assert!(before.iter().zip(&after).all(|(old, new)| old.port == 2 || old == new));
+        assert!(
+            before
+                .iter()
+                .zip(&after)
+                .all(|(old, new)| old.port == 2 || old == new)
+        );
         let share = before.iter().filter(|it| it.port == 2).count();
         assert!((60..110).contains(&share), "{share} of 256");
     }

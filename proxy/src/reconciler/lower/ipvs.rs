@@ -22,15 +22,28 @@ impl Balancer for Ipvs<'_> {
         let mut spares = Vec::new();
         for (front, (_, desired)) in port.fronts.iter().zip(fronts.iter_mut()) {
             self.serve(port, front, desired);
-            desired.entries.extend(port.max_connections.map(|it| Entry::Run(Routine::Limit(it))));
+            desired.entries.extend(
+                port.max_connections
+                    .map(|it| Entry::Run(Routine::Limit(it))),
+            );
             // After a translation IPVS sees only a client's first packet, so these are the only two.
             let redirects = [
-                (Clients::All, front.policy, front.shadowed && port.has_backends(front.policy)),
-                (Clients::Inside, front.inside_policy, has_inside_pool(port, front)),
+                (
+                    Clients::All,
+                    front.policy,
+                    front.shadowed && port.has_backends(front.policy),
+                ),
+                (
+                    Clients::Inside,
+                    front.inside_policy,
+                    has_inside_pool(port, front),
+                ),
             ];
             for (clients, policy, _) in redirects.into_iter().filter(|(_, _, needed)| *needed) {
                 if let Some(target) = self.server_with(port, policy, &desired.listed, &mut spares) {
-                    desired.entries.push(Entry::Redirect(clients, target.into()));
+                    desired
+                        .entries
+                        .push(Entry::Redirect(clients, target.into()));
                 }
             }
         }
@@ -54,19 +67,28 @@ impl Ipvs<'_> {
         let address = front.socket.address;
         if front.owned {
             desired.shared.push(Shared::Owned(address));
-            desired.route = Some(Route { address, kind: RouteKind::Local });
+            desired.route = Some(Route {
+                address,
+                kind: RouteKind::Local,
+            });
         } else {
             desired.entries.push(Entry::Marker(Marker::Steered));
             let is_local = front.kind == ClaimKind::NodePort;
-            desired.route = (!is_local).then_some(Route { address, kind: RouteKind::Steering });
+            desired.route = (!is_local).then_some(Route {
+                address,
+                kind: RouteKind::Steering,
+            });
         }
-        let pool = port.pool(front.policy).map(|(backend, weight)| (backend.address.into(), weight));
+        let pool = port
+            .pool(front.policy)
+            .map(|(backend, weight)| (backend.address.into(), weight));
         desired.server = Some(ServerSpec {
             scheduler: port.scheduler,
             affinity: port.affinity,
             pool: pool.collect(),
             listed: desired.listed.clone(),
-            adoptable: self.trusted || matches!(front.kind, ClaimKind::ClusterIp | ClaimKind::NodePort),
+            adoptable: self.trusted
+                || matches!(front.kind, ClaimKind::ClusterIp | ClaimKind::NodePort),
         });
     }
 
@@ -83,10 +105,24 @@ impl Ipvs<'_> {
         if anchor.policy == policy && !anchor.shadowed {
             return Some(anchor.socket);
         }
-        let socket = Socket { port: self.spare_port(port, policy)?, ..anchor.socket };
+        let socket = Socket {
+            port: self.spare_port(port, policy)?,
+            ..anchor.socket
+        };
         if !spares.iter().any(|(spare, _)| *spare == socket) {
-            let mut desired = Desired { listed: listed.clone(), ..Desired::default() };
-            self.serve(port, &Front { socket, policy, ..anchor.clone() }, &mut desired);
+            let mut desired = Desired {
+                listed: listed.clone(),
+                ..Desired::default()
+            };
+            self.serve(
+                port,
+                &Front {
+                    socket,
+                    policy,
+                    ..anchor.clone()
+                },
+                &mut desired,
+            );
             spares.push((socket, desired));
         }
         Some(socket)
@@ -95,12 +131,21 @@ impl Ipvs<'_> {
     /// Derived from the port, so that it survives a restart, and past all that the Service declares
     /// or that its earlier ports could be given.
     fn spare_port(&self, wanted: &PortPlan, policy: TrafficPolicy) -> Option<u16> {
-        let ports = || (self.plan.ports.iter()).filter(|it| (it.protocol, it.family) == (wanted.protocol, wanted.family));
-        let mut taken: std::collections::HashSet<u16> = ports().map(|it| it.port).chain([0]).collect();
+        let ports = || {
+            (self.plan.ports.iter())
+                .filter(|it| (it.protocol, it.family) == (wanted.protocol, wanted.family))
+        };
+        let mut taken: std::collections::HashSet<u16> =
+            ports().map(|it| it.port).chain([0]).collect();
         for port in ports() {
-            for (candidate, offset) in [(TrafficPolicy::Cluster, 0x8000), (TrafficPolicy::Local, 0xc000)] {
+            for (candidate, offset) in [
+                (TrafficPolicy::Cluster, 0x8000),
+                (TrafficPolicy::Local, 0xc000),
+            ] {
                 let first = port.port.wrapping_add(offset);
-                let spare = (first..=u16::MAX).chain(0..first).find(|it| taken.insert(*it))?;
+                let spare = (first..=u16::MAX)
+                    .chain(0..first)
+                    .find(|it| taken.insert(*it))?;
                 if port.port == wanted.port && candidate == policy {
                     return Some(spare);
                 }

@@ -26,7 +26,10 @@ pub(super) trait Balancer {
 /// The fronts of each port, in the order of the plan's ports.
 pub(super) fn lower(plan: &ServicePlan, balancer: &dyn Balancer) -> Vec<Vec<(Socket, Desired)>> {
     let lower_port = |port: &PortPlan| {
-        let listed = port.backends.iter().map(|it| (it.address.into(), it.serving));
+        let listed = port
+            .backends
+            .iter()
+            .map(|it| (it.address.into(), it.serving));
         let listed = Listed(listed.collect());
         let mut fronts = (port.fronts.iter())
             .map(|front| (front.socket, common(port, front, listed.clone())))
@@ -57,14 +60,28 @@ fn common(port: &PortPlan, front: &Front, listed: Listed) -> Desired {
     shared.extend(front.owned.then_some(Shared::Sealed(front.socket.address)));
     // For every listed backend, so that a change of health needs no change to the table.
     for backend in &port.backends {
-        entries.extend(backend.masquerade.then(|| Entry::Masquerade(backend.address.into())));
-        shared.extend(backend.hairpin.then(|| Shared::Hairpin(backend.address.ip())));
+        entries.extend(
+            backend
+                .masquerade
+                .then(|| Entry::Masquerade(backend.address.into())),
+        );
+        shared.extend(
+            backend
+                .hairpin
+                .then(|| Shared::Hairpin(backend.address.ip())),
+        );
     }
-    Desired { entries, shared, listed, ..Desired::default() }
+    Desired {
+        entries,
+        shared,
+        listed,
+        ..Desired::default()
+    }
 }
 
 /// Whether pods and the host need other backends than outsiders get.
 fn has_inside_pool(port: &PortPlan, front: &Front) -> bool {
     port.has_backends(front.inside_policy)
-        && (port.backends.iter()).any(|it| it.weight(front.policy) != it.weight(front.inside_policy))
+        && (port.backends.iter())
+            .any(|it| it.weight(front.policy) != it.weight(front.inside_policy))
 }

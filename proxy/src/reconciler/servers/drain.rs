@@ -43,7 +43,9 @@ impl Drain {
 impl Servers {
     pub(super) fn begin_draining(&mut self, front: Socket, deadline: Instant) {
         let earlier = self.draining.remove(&front);
-        let Some(actual) = self.actual.get(&front) else { return };
+        let Some(actual) = self.actual.get(&front) else {
+            return;
+        };
         let spec = self.wanted.get(&front);
         let unchosen: Vec<_> = (actual.servers.iter().map(|(target, _)| *target))
             .filter(|target| spec.is_some_and(|spec| weight_in(&spec.pool, *target).is_none()))
@@ -51,7 +53,11 @@ impl Servers {
         if spec.is_some() && unchosen.is_empty() {
             return;
         }
-        let deadline_of = |target| earlier.as_ref().and_then(|it| it.deadlines.get(&target).copied());
+        let deadline_of = |target| {
+            earlier
+                .as_ref()
+                .and_then(|it| it.deadlines.get(&target).copied())
+        };
         let mut drain = Drain {
             check: deadline,
             interval: FIRST_CHECK,
@@ -59,10 +65,17 @@ impl Servers {
                 .filter(|target| spec.is_some_and(|spec| !spec.listed.contains(*target)))
                 .map(|target| (target, deadline_of(target).unwrap_or(deadline)))
                 .collect(),
-            retirement: spec.is_none().then(|| earlier.as_ref().and_then(|it| it.retirement).unwrap_or(deadline)),
+            retirement: spec.is_none().then(|| {
+                earlier
+                    .as_ref()
+                    .and_then(|it| it.retirement)
+                    .unwrap_or(deadline)
+            }),
         };
         drain.schedule(Instant::now());
-        if let Some(earlier) = earlier.filter(|it| it.retirement.is_some() == drain.retirement.is_some()) {
+        if let Some(earlier) =
+            earlier.filter(|it| it.retirement.is_some() == drain.retirement.is_some())
+        {
             // A front that changes all the time must still be checked.
             drain.check = drain.check.min(earlier.check);
         }
@@ -71,7 +84,11 @@ impl Servers {
 
     /// Ends a retired front's connections at the next check.
     pub fn cut_short(&mut self, front: Socket, now: Instant) {
-        if let Some(drain) = self.draining.get_mut(&front).filter(|it| it.retirement.is_some()) {
+        if let Some(drain) = self
+            .draining
+            .get_mut(&front)
+            .filter(|it| it.retirement.is_some())
+        {
             (drain.check, drain.retirement) = (now, Some(now));
         }
     }
@@ -114,14 +131,22 @@ impl Servers {
         let Some(spec) = self.wanted.get(&front) else {
             // Closed connections are not waited for: until it goes, the port is closed to the host.
             let done = drain.retirement <= Some(now) || servers.iter().all(|it| it.active == 0);
-            return done.then_some(Request::DeleteService(id)).into_iter().collect();
+            return done
+                .then_some(Request::DeleteService(id))
+                .into_iter()
+                .collect();
         };
         let is_done = |entry: &&ServerEntry| {
             let target = entry.server.address.into();
             // A half-closed connection counts as inactive, and may still be carrying a reply.
             let idle = entry.active == 0 && entry.inactive == 0;
-            weight_in(&spec.pool, target).is_none() && (idle || drain.deadlines.get(&target).is_some_and(|it| *it <= now))
+            weight_in(&spec.pool, target).is_none()
+                && (idle || drain.deadlines.get(&target).is_some_and(|it| *it <= now))
         };
-        servers.iter().filter(is_done).map(|entry| Request::DeleteServer(id, entry.server.address)).collect()
+        servers
+            .iter()
+            .filter(is_done)
+            .map(|entry| Request::DeleteServer(id, entry.server.address))
+            .collect()
     }
 }

@@ -49,7 +49,11 @@ impl Actual {
     }
 
     fn set(&mut self, target: Target, weight: Option<u32>) {
-        match (self.servers.binary_search_by_key(&target, |(target, _)| *target), weight) {
+        match (
+            self.servers
+                .binary_search_by_key(&target, |(target, _)| *target),
+            weight,
+        ) {
             (Ok(index), Some(weight)) => self.servers[index].1 = weight,
             (Ok(index), None) => drop(self.servers.remove(index)),
             (Err(index), Some(weight)) => self.servers.insert(index, (target, weight)),
@@ -59,7 +63,9 @@ impl Actual {
 }
 
 fn weight_in(servers: &[(Target, u32)], target: Target) -> Option<u32> {
-    let index = servers.binary_search_by_key(&target, |(target, _)| *target).ok()?;
+    let index = servers
+        .binary_search_by_key(&target, |(target, _)| *target)
+        .ok()?;
     Some(servers[index].1)
 }
 
@@ -110,42 +116,77 @@ impl Servers {
 
     /// The real servers that take new connections.
     pub fn carrying(&self, front: Socket) -> impl Iterator<Item = Target> {
-        let servers = self.actual.get(&front).into_iter().flat_map(|it| &it.servers);
-        servers.filter(|(_, weight)| *weight > 0).map(|(target, _)| *target)
+        let servers = self
+            .actual
+            .get(&front)
+            .into_iter()
+            .flat_map(|it| &it.servers);
+        servers
+            .filter(|(_, weight)| *weight > 0)
+            .map(|(target, _)| *target)
     }
 
     fn service(&self, front: Socket, spec: &ServerSpec) -> VirtualServer {
         let mut algorithm = spec.scheduler.algorithm;
         // `dh` sends one front's connections to one backend and cannot pass over a draining one.
         // `fo` does the first and can do the second.
-        let mut servers = self.actual.get(&front).into_iter().flat_map(|it| &it.servers);
-        if algorithm == Algorithm::Dh && servers.any(|(it, _)| weight_in(&spec.pool, *it).is_none()) {
+        let mut servers = self
+            .actual
+            .get(&front)
+            .into_iter()
+            .flat_map(|it| &it.servers);
+        if algorithm == Algorithm::Dh && servers.any(|(it, _)| weight_in(&spec.pool, *it).is_none())
+        {
             algorithm = Algorithm::Fo;
         }
         let mut choices = [algorithm, Algorithm::Wrr].into_iter();
-        let algorithm = choices.find(|it| !self.missing.contains(it)).unwrap_or(Algorithm::Rr);
-        let flag = |set: bool, flag| if set && algorithm.hashes_source() { flag } else { Flags::NONE };
+        let algorithm = choices
+            .find(|it| !self.missing.contains(it))
+            .unwrap_or(Algorithm::Rr);
+        let flag = |set: bool, flag| {
+            if set && algorithm.hashes_source() {
+                flag
+            } else {
+                Flags::NONE
+            }
+        };
         let id = service_id(front);
         VirtualServer {
             id,
             scheduler: algorithm.name().parse().unwrap_or(ipvs::Scheduler::RR),
-            flags: TAG | flag(spec.scheduler.fallback, Flags::HASH_FALLBACK) | flag(spec.scheduler.hash_port, Flags::HASH_PORT),
-            persistence: spec.affinity.map(|timeout| Persistence::per_address(timeout, id.family())),
+            flags: TAG
+                | flag(spec.scheduler.fallback, Flags::HASH_FALLBACK)
+                | flag(spec.scheduler.hash_port, Flags::HASH_PORT),
+            persistence: spec
+                .affinity
+                .map(|timeout| Persistence::per_address(timeout, id.family())),
         }
     }
 }
 
-const PROTOCOLS: [(Protocol, ipvs::Protocol); 3] =
-    [(Protocol::Tcp, ipvs::Protocol::Tcp), (Protocol::Udp, ipvs::Protocol::Udp), (Protocol::Sctp, ipvs::Protocol::Sctp)];
+const PROTOCOLS: [(Protocol, ipvs::Protocol); 3] = [
+    (Protocol::Tcp, ipvs::Protocol::Tcp),
+    (Protocol::Udp, ipvs::Protocol::Udp),
+    (Protocol::Sctp, ipvs::Protocol::Sctp),
+];
 
 pub fn service_id(front: Socket) -> ServiceId {
-    let protocol = PROTOCOLS.into_iter().find(|(ours, _)| *ours == front.protocol);
-    ServiceId::new(protocol.map_or(ipvs::Protocol::Tcp, |(_, theirs)| theirs), front.socket_addr())
+    let protocol = PROTOCOLS
+        .into_iter()
+        .find(|(ours, _)| *ours == front.protocol);
+    ServiceId::new(
+        protocol.map_or(ipvs::Protocol::Tcp, |(_, theirs)| theirs),
+        front.socket_addr(),
+    )
 }
 
 /// `None` for a virtual server that matches by mark.
 pub fn front_of(id: ServiceId) -> Option<Socket> {
-    let ServiceId::Address { protocol, address } = id else { return None };
-    let (protocol, _) = PROTOCOLS.into_iter().find(|(_, theirs)| *theirs == protocol)?;
+    let ServiceId::Address { protocol, address } = id else {
+        return None;
+    };
+    let (protocol, _) = PROTOCOLS
+        .into_iter()
+        .find(|(_, theirs)| *theirs == protocol)?;
     Some(Socket::new(address.ip(), address.port(), protocol))
 }

@@ -17,10 +17,19 @@ impl Servers {
         let listed: HashMap<Socket, VirtualServer> = (kernel.virtual_servers().await?.into_iter())
             .filter_map(|entry| Some((front_of(entry.service.id)?, entry.service)))
             .collect();
-        let is_ours = |front: &Socket| self.actual.contains_key(front) || listed[front].flags.contains(TAG);
-        let foreign: HashSet<_> = listed.keys().filter(|front| !is_ours(front)).copied().collect();
+        let is_ours =
+            |front: &Socket| self.actual.contains_key(front) || listed[front].flags.contains(TAG);
+        let foreign: HashSet<_> = listed
+            .keys()
+            .filter(|front| !is_ours(front))
+            .copied()
+            .collect();
         let mut suspects: Vec<_> = (listed.keys().filter(|front| is_ours(front)))
-            .chain(self.actual.keys().filter(|front| !listed.contains_key(front)))
+            .chain(
+                self.actual
+                    .keys()
+                    .filter(|front| !listed.contains_key(front)),
+            )
             .filter(|front| self.actual.get(front).map(|it| &it.service) != listed.get(front))
             .copied()
             .collect();
@@ -40,16 +49,24 @@ impl Servers {
 
     /// Compares the next few virtual servers, so that a round takes about `period` calls. One that
     /// is wrong has all the others listed at once, since a flush takes them all.
-    pub async fn verify(&mut self, kernel: &mut impl Kernel, period: usize) -> Result<usize, Error> {
+    pub async fn verify(
+        &mut self,
+        kernel: &mut impl Kernel,
+        period: usize,
+    ) -> Result<usize, Error> {
         let mut wrong = 0;
         let new_round = self.unverified.is_empty();
         if new_round {
             self.unverified = self.fronts().collect();
         }
         let total = self.actual.len();
-        let count = total.div_ceil(period.max(1)).min(CHEAP_CHECKS.max(total / LONGEST_ROUND_SECONDS));
+        let count = total
+            .div_ceil(period.max(1))
+            .min(CHEAP_CHECKS.max(total / LONGEST_ROUND_SECONDS));
         let mut checked = 0;
-        while checked < count && let Some(front) = self.unverified.pop() {
+        while checked < count
+            && let Some(front) = self.unverified.pop()
+        {
             if self.exists(front) {
                 wrong += usize::from(self.reload(kernel, front).await?);
                 checked += 1;
@@ -62,7 +79,11 @@ impl Servers {
     }
 
     /// Reads one virtual server, and returns whether it was not as thought.
-    pub(super) async fn reload(&mut self, kernel: &mut impl Kernel, front: Socket) -> Result<bool, Error> {
+    pub(super) async fn reload(
+        &mut self,
+        kernel: &mut impl Kernel,
+        front: Socket,
+    ) -> Result<bool, Error> {
         let id = service_id(front);
         let mut found = None;
         if let Some(entry) = kernel.virtual_server(id).await? {
@@ -70,12 +91,24 @@ impl Servers {
             if entry.service.flags.contains(TAG) || self.exists(front) || self.is_adopting(front) {
                 let mut servers: Vec<_> = (kernel.real_servers(id).await?.into_iter())
                     .map(|entry| {
-                        let RealServer { address, weight, .. } = entry.server;
-                        (address.into(), if entry.server == RealServer::nat(address, weight) { weight } else { EDITED })
+                        let RealServer {
+                            address, weight, ..
+                        } = entry.server;
+                        (
+                            address.into(),
+                            if entry.server == RealServer::nat(address, weight) {
+                                weight
+                            } else {
+                                EDITED
+                            },
+                        )
                     })
                     .collect();
                 servers.sort_unstable();
-                found = Some(Actual { service: entry.service, servers });
+                found = Some(Actual {
+                    service: entry.service,
+                    servers,
+                });
                 self.foreign.remove(&front);
             } else {
                 self.foreign.insert(front);
@@ -97,7 +130,11 @@ impl Servers {
 
     /// Our virtual servers that are neither wanted nor already on their way out.
     pub fn unwanted(&self) -> Vec<Socket> {
-        let accounted = |front: &Socket| self.wanted.contains_key(front) || self.draining.contains_key(front) || self.pending.contains(front);
+        let accounted = |front: &Socket| {
+            self.wanted.contains_key(front)
+                || self.draining.contains_key(front)
+                || self.pending.contains(front)
+        };
         self.fronts().filter(|front| !accounted(front)).collect()
     }
 }

@@ -19,7 +19,11 @@ impl Servers {
     pub async fn raise(&mut self, kernel: &mut impl Kernel, report: &mut Report) {
         // In a send of their own, so that no real server is ever added to another program's.
         for _ in 0..SERVICE_ATTEMPTS {
-            let requests: Vec<_> = self.pending.iter().filter_map(|front| self.service_request(*front, report)).collect();
+            let requests: Vec<_> = self
+                .pending
+                .iter()
+                .filter_map(|front| self.service_request(*front, report))
+                .collect();
             if requests.is_empty() {
                 break;
             }
@@ -30,7 +34,8 @@ impl Servers {
 
         let mut requests = Vec::new();
         for front in &self.pending {
-            let (Some(spec), Some(actual)) = (self.wanted.get(front), self.actual.get(front)) else {
+            let (Some(spec), Some(actual)) = (self.wanted.get(front), self.actual.get(front))
+            else {
                 continue;
             };
             let id = service_id(*front);
@@ -38,7 +43,9 @@ impl Servers {
                 let server = RealServer::nat((*target).into(), *weight);
                 match actual.weight(*target) {
                     None => requests.push(Request::AddServer(id, server)),
-                    Some(current) if current != *weight => requests.push(Request::UpdateServer(id, server)),
+                    Some(current) if current != *weight => {
+                        requests.push(Request::UpdateServer(id, server))
+                    }
                     Some(_) => {}
                 }
             }
@@ -47,15 +54,24 @@ impl Servers {
     }
 
     /// Takes the backends that are no longer chosen out of rotation, and retires fronts.
-    pub async fn lower(&mut self, kernel: &mut impl Kernel, deadline: Instant, report: &mut Report) {
+    pub async fn lower(
+        &mut self,
+        kernel: &mut impl Kernel,
+        deadline: Instant,
+        report: &mut Report,
+    ) {
         let mut requests = Vec::new();
         for front in &self.pending {
-            let Some(actual) = self.actual.get(front) else { continue };
+            let Some(actual) = self.actual.get(front) else {
+                continue;
+            };
             let (id, spec) = (service_id(*front), self.wanted.get(front));
             let datagrams = front.protocol == Protocol::Udp;
             let pool = spec.map_or(&[][..], |spec| &spec.pool);
             // The old backends go on serving if nothing could be put in their place.
-            let replaced = pool.iter().any(|(target, _)| actual.weight(*target) > Some(0));
+            let replaced = pool
+                .iter()
+                .any(|(target, _)| actual.weight(*target) > Some(0));
             if report.blocks(*front) && !replaced && (spec.is_none() || !pool.is_empty()) {
                 continue;
             }
@@ -63,11 +79,18 @@ impl Servers {
                 requests.push(Request::DeleteService(id));
                 continue;
             }
-            for (target, weight) in actual.servers.iter().filter(|(it, _)| weight_in(pool, *it).is_none()) {
+            for (target, weight) in actual
+                .servers
+                .iter()
+                .filter(|(it, _)| weight_in(pool, *it).is_none())
+            {
                 if datagrams && spec.is_none_or(|spec| !spec.listed.is_serving(*target)) {
                     requests.push(Request::DeleteServer(id, (*target).into()));
                 } else if *weight > 0 {
-                    requests.push(Request::UpdateServer(id, RealServer::nat((*target).into(), 0)));
+                    requests.push(Request::UpdateServer(
+                        id,
+                        RealServer::nat((*target).into(), 0),
+                    ));
                 }
             }
         }
@@ -91,30 +114,55 @@ impl Servers {
         }
     }
 
-    async fn recover(&mut self, kernel: &mut impl Kernel, request: Request, error: Error, report: &mut Report) {
-        let Some(front) = front_of(request.service()) else { return };
+    async fn recover(
+        &mut self,
+        kernel: &mut impl Kernel,
+        request: Request,
+        error: Error,
+        report: &mut Report,
+    ) {
+        let Some(front) = front_of(request.service()) else {
+            return;
+        };
         match error {
             Error::UnknownScheduler(name) if name != portway_ipvs::Scheduler::RR => {
                 let algorithm = name.as_str().parse().ok();
-                self.missing.extend(algorithm.filter(|it| !self.missing.contains(it)));
+                self.missing
+                    .extend(algorithm.filter(|it| !self.missing.contains(it)));
                 self.disturbed.push(front);
             }
             Error::AlreadyExists | Error::NoSuchService => {
                 let reloaded = self.reload(kernel, front).await;
                 if report.check(Scope::Front(front), reloaded) && self.foreign.contains(&front) {
                     self.disturbed.push(front);
-                    report.fail(Scope::Front(front), "another program has this virtual server");
+                    report.fail(
+                        Scope::Front(front),
+                        "another program has this virtual server",
+                    );
                 }
             }
-            error => report.fail(Scope::Front(front), format_args!("cannot {request}: {error}")),
+            error => report.fail(
+                Scope::Front(front),
+                format_args!("cannot {request}: {error}"),
+            ),
         }
     }
 
-    pub(super) async fn send_or_fail(&mut self, kernel: &mut impl Kernel, requests: Vec<Request>, report: &mut Report) {
+    pub(super) async fn send_or_fail(
+        &mut self,
+        kernel: &mut impl Kernel,
+        requests: Vec<Request>,
+        report: &mut Report,
+    ) {
         for (request, error) in self.send(kernel, requests, report).await {
-            let Some(front) = front_of(request.service()) else { continue };
+            let Some(front) = front_of(request.service()) else {
+                continue;
+            };
             if !report.blocks(front) {
-                report.fail(Scope::Front(front), format_args!("cannot {request}: {error}"));
+                report.fail(
+                    Scope::Front(front),
+                    format_args!("cannot {request}: {error}"),
+                );
                 // If this fails too, the retry fails again and comes back here.
                 let _ = self.reload(kernel, front).await;
                 self.pending.insert(front);
@@ -123,14 +171,21 @@ impl Servers {
     }
 
     /// Records the requests that succeed and returns the others.
-    async fn send(&mut self, kernel: &mut impl Kernel, requests: Vec<Request>, report: &mut Report) -> Vec<(Request, Error)> {
+    async fn send(
+        &mut self,
+        kernel: &mut impl Kernel,
+        requests: Vec<Request>,
+        report: &mut Report,
+    ) -> Vec<(Request, Error)> {
         if requests.is_empty() {
             return Vec::new();
         }
         let mut failures = match kernel.apply(&requests).await {
             Ok(failures) => failures.into_iter().peekable(),
             Err(error) => {
-                let fronts = requests.iter().filter_map(|request| front_of(request.service()));
+                let fronts = requests
+                    .iter()
+                    .filter_map(|request| front_of(request.service()));
                 report.fail_all(fronts.map(Scope::Front), error);
                 return Vec::new();
             }
@@ -146,10 +201,13 @@ impl Servers {
     }
 
     fn record(&mut self, request: Request) {
-        let Some(front) = front_of(request.service()) else { return };
+        let Some(front) = front_of(request.service()) else {
+            return;
+        };
         match (request, self.actual.get_mut(&front)) {
             (Request::AddService(service), _) => {
-                let servers = Vec::with_capacity(self.wanted.get(&front).map_or(0, |it| it.pool.len()));
+                let servers =
+                    Vec::with_capacity(self.wanted.get(&front).map_or(0, |it| it.pool.len()));
                 self.actual.insert(front, Actual { service, servers });
                 self.foreign.remove(&front);
             }

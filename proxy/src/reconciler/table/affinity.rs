@@ -22,7 +22,12 @@ pub(super) fn key(family: Family, front: &str) -> String {
     let hash = |of: &str, seed: u32| format!("jhash {of} mod {MODULUS} seed {seed}");
     match family {
         Family::V4 => format!("{front} . ip saddr"),
-        Family::V6 => [hash(front, SEEDS[0]), hash(front, SEEDS[1]), hash("ip6 saddr", SEEDS[0])].join(" . "),
+        Family::V6 => [
+            hash(front, SEEDS[0]),
+            hash(front, SEEDS[1]),
+            hash("ip6 saddr", SEEDS[0]),
+        ]
+        .join(" . "),
     }
 }
 
@@ -32,15 +37,28 @@ fn prefix(front: Socket) -> Vec<Value> {
         return front_values(front).into();
     };
     let [high, low] = front.port.to_be_bytes();
-    let bytes = [&address.octets()[..], &[front.protocol.number(), 0, 0, 0, high, low, 0, 0]].concat();
-    let words: Vec<_> = bytes.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it)).collect();
+    let bytes = [
+        &address.octets()[..],
+        &[front.protocol.number(), 0, 0, 0, high, low, 0, 0],
+    ]
+    .concat();
+    let words: Vec<_> = bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|it| u32::from_le_bytes(*it))
+        .collect();
     let scale = |hash: u32| ((u64::from(hash) * u64::from(MODULUS)) >> 32) as u32;
-    SEEDS.map(|seed| Value::Number(scale(jhash(&words, seed)))).into()
+    SEEDS
+        .map(|seed| Value::Number(scale(jhash(&words, seed))))
+        .into()
 }
 
 /// Bob Jenkins' lookup3, which is the kernel's `jhash`, for whole words.
 fn jhash(words: &[u32], seed: u32) -> u32 {
-    let mut state = [0xdead_beef_u32.wrapping_add(4 * words.len() as u32).wrapping_add(seed); 3];
+    let mut state = [0xdead_beef_u32
+        .wrapping_add(4 * words.len() as u32)
+        .wrapping_add(seed); 3];
     for (index, chunk) in words.chunks(3).enumerate() {
         if index > 0 {
             for (step, rotation) in [4, 6, 8, 16, 19, 4].into_iter().enumerate() {
@@ -61,7 +79,10 @@ fn jhash(words: &[u32], seed: u32) -> u32 {
 }
 
 /// Makes clients that were bound to these backends choose again.
-pub(super) fn forget(kernel: &mut impl Kernel, gone: &HashSet<(Socket, Target)>) -> Result<(), Error> {
+pub(super) fn forget(
+    kernel: &mut impl Kernel,
+    gone: &HashSet<(Socket, Target)>,
+) -> Result<(), Error> {
     for family in Family::ALL {
         let gone: HashSet<_> = (gone.iter().filter(|(front, _)| front.family() == family))
             .map(|(front, backend)| (prefix(*front), Some(*backend)))

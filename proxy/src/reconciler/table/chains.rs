@@ -53,12 +53,20 @@ impl Ip {
 
     /// Where the packet is going now.
     fn front(self) -> Vec<Expression> {
-        vec![self.destination(), meta(MetaKey::L4proto), header("th", "dport")]
+        vec![
+            self.destination(),
+            meta(MetaKey::L4proto),
+            header("th", "dport"),
+        ]
     }
 
     /// Where the client sent it.
     fn original_front(self) -> Vec<Expression> {
-        vec![ct_original(format!("{} daddr", self.header())), meta(MetaKey::L4proto), ct_original("proto-dst")]
+        vec![
+            ct_original(format!("{} daddr", self.header())),
+            meta(MetaKey::L4proto),
+            ct_original("proto-dst"),
+        ]
     }
 
     fn set(self, set: SetId) -> &'static str {
@@ -74,20 +82,45 @@ impl Ip {
     }
 
     fn was_marked(self, marker: Marker) -> Rule {
-        vec![has_ports(), is_in(concat(self.original_front()), self.set(SetId::Marker(marker)))]
+        vec![
+            has_ports(),
+            is_in(
+                concat(self.original_front()),
+                self.set(SetId::Marker(marker)),
+            ),
+        ]
     }
 
     fn dnat(self, target: Expression) -> Statement {
-        dnat(if self.0 == Family::V4 { rule::Family::IP } else { rule::Family::IP6 }, target)
+        dnat(
+            if self.0 == Family::V4 {
+                rule::Family::IP
+            } else {
+                rule::Family::IP6
+            },
+            target,
+        )
     }
 
     fn redirect(self, clients: Clients) -> Rule {
-        vec![has_ports(), self.dnat(look_up(concat(self.front()), self.set(SetId::Redirect(clients))))]
+        vec![
+            has_ports(),
+            self.dnat(look_up(
+                concat(self.front()),
+                self.set(SetId::Redirect(clients)),
+            )),
+        ]
     }
 
-    fn within(self, address: Expression, ranges: &[ipnet::IpNet]) -> impl Iterator<Item = Statement> {
-        (ranges.iter().filter(move |range| Family::of(range.addr()) == self.0))
-            .map(move |range| is(address.clone(), prefix(range.network(), range.prefix_len())))
+    fn within(
+        self,
+        address: Expression,
+        ranges: &[ipnet::IpNet],
+    ) -> impl Iterator<Item = Statement> {
+        (ranges
+            .iter()
+            .filter(move |range| Family::of(range.addr()) == self.0))
+        .map(move |range| is(address.clone(), prefix(range.network(), range.prefix_len())))
     }
 }
 
@@ -118,13 +151,28 @@ impl Fixed<'_> {
         let ports = self.settings.masquerade_ports();
         let mut chains = vec![
             Chain::new("prerouting", self.prerouting()).nat(Hook::Prerouting, BEFORE_DNAT),
-            Chain::new("output", ["admit", "inside", "claim"].map(|it| vec![jump(it)])).nat(Hook::Output, BEFORE_DNAT),
+            Chain::new(
+                "output",
+                ["admit", "inside", "claim"].map(|it| vec![jump(it)]),
+            )
+            .nat(Hook::Output, BEFORE_DNAT),
             Chain::new("admit", self.admit()),
             Chain::new("inside", self.balance(Clients::Inside)),
             Chain::new("claim", self.claim()),
-            Chain::new("refuse", [vec![is(meta(MetaKey::L4proto), word("tcp")), RESET], vec![REJECT]]),
-            Chain::new("postrouting", self.each(Part::Common, |ip| vec![then(ip.was_marked(Marker::Front), [jump("leave")])]))
-                .nat(Hook::Postrouting, BEFORE_SNAT),
+            Chain::new(
+                "refuse",
+                [
+                    vec![is(meta(MetaKey::L4proto), word("tcp")), RESET],
+                    vec![REJECT],
+                ],
+            ),
+            Chain::new(
+                "postrouting",
+                self.each(Part::Common, |ip| {
+                    vec![then(ip.was_marked(Marker::Front), [jump("leave")])]
+                }),
+            )
+            .nat(Hook::Postrouting, BEFORE_SNAT),
             Chain::new("leave", self.leave()),
             Chain::new("pod_leaves", self.pod_leaves()),
             Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
@@ -132,7 +180,10 @@ impl Fixed<'_> {
             Chain::new("steer", self.steer()).filter(Hook::Prerouting, BEFORE_ROUTING),
             Chain::new("unmark", self.unmark()).filter(Hook::Input, BEFORE_FIREWALLS),
             Chain::new("guard_input", self.guard_input()).filter(Hook::Input, AFTER_IPVS),
-            Chain::new("stray", self.only(Part::Ipvs, vec![vec![is_mid_stream(), RESET], vec![DROP]])),
+            Chain::new(
+                "stray",
+                self.only(Part::Ipvs, vec![vec![is_mid_stream(), RESET], vec![DROP]]),
+            ),
             Chain::new("guard_output", self.guard_output()).filter(Hook::Output, 0),
             Chain::new("guard_forward", self.check_allocation()).filter(Hook::Forward, 0),
             Chain::new("unallocated", self.unallocated()),
@@ -142,11 +193,18 @@ impl Fixed<'_> {
     }
 
     fn only(&self, part: Part, rules: Vec<Rule>) -> Vec<Rule> {
-        if self.parts.contains(&part) { rules } else { Vec::new() }
+        if self.parts.contains(&part) {
+            rules
+        } else {
+            Vec::new()
+        }
     }
 
     fn each(&self, part: Part, rules: impl Fn(Ip) -> Vec<Rule>) -> Vec<Rule> {
-        self.only(part, Family::ALL.into_iter().map(Ip).flat_map(rules).collect())
+        self.only(
+            part,
+            Family::ALL.into_iter().map(Ip).flat_map(rules).collect(),
+        )
     }
 
     fn pod_interface(&self) -> Option<Statement> {
@@ -159,7 +217,11 @@ impl Fixed<'_> {
     }
 
     fn for_pod_ranges(&self, chain: &'static str) -> Vec<Rule> {
-        self.each(Part::Common, |ip| ip.within(ip.source(), &self.ranges.pods).map(|from_pod| vec![from_pod, jump(chain)]).collect())
+        self.each(Part::Common, |ip| {
+            ip.within(ip.source(), &self.ranges.pods)
+                .map(|from_pod| vec![from_pod, jump(chain)])
+                .collect()
+        })
     }
 
     fn prerouting(&self) -> Vec<Rule> {
@@ -167,11 +229,18 @@ impl Fixed<'_> {
         if let Some(from_pod) = self.pod_interface() {
             // Once IPVS has sent a packet on, its ingress interface is gone; its source is not.
             rules = self.each(Part::PodInterfaces, |ip| {
-                vec![vec![from_pod.clone(), ip.is_marked(Marker::Front), learn(ip.source(), ip.set(SetId::Pods))]]
+                vec![vec![
+                    from_pod.clone(),
+                    ip.is_marked(Marker::Front),
+                    learn(ip.source(), ip.set(SetId::Pods)),
+                ]]
             });
         }
         rules.push(vec![jump("admit")]);
-        rules.extend(self.pod_interface().map(|from_pod| vec![from_pod, jump("inside")]));
+        rules.extend(
+            self.pod_interface()
+                .map(|from_pod| vec![from_pod, jump("inside")]),
+        );
         rules.extend(self.for_pod_ranges("inside"));
         rules.push(vec![jump("claim")]);
         rules
@@ -180,20 +249,37 @@ impl Fixed<'_> {
     fn admit(&self) -> Vec<Rule> {
         let ranges = self.each(Part::Common, |ip| {
             let client = concat([ip.front(), vec![ip.source()]].concat());
-            vec![vec![ip.is_marked(Marker::Restricted), is_not_in(client, ip.set(SetId::Allowed)), DROP]]
+            vec![vec![
+                ip.is_marked(Marker::Restricted),
+                is_not_in(client, ip.set(SetId::Allowed)),
+                DROP,
+            ]]
         });
-        let affinity = self.each(Part::Affinity, |ip| vec![vec![ip.is_marked(Marker::Sticky), jump(super::routines::RECALL)]]);
+        let affinity = self.each(Part::Affinity, |ip| {
+            vec![vec![
+                ip.is_marked(Marker::Sticky),
+                jump(super::routines::RECALL),
+            ]]
+        });
         [ranges, affinity].concat()
     }
 
     fn balance(&self, clients: Clients) -> Vec<Rule> {
-        let pick = self.each(Part::Dnat, |ip| vec![vec![dispatch(concat(ip.front()), ip.set(SetId::Pick(clients)))]]);
+        let pick = self.each(Part::Dnat, |ip| {
+            vec![vec![dispatch(
+                concat(ip.front()),
+                ip.set(SetId::Pick(clients)),
+            )]]
+        });
         [pick, self.each(Part::Ipvs, |ip| vec![ip.redirect(clients)])].concat()
     }
 
     fn claim(&self) -> Vec<Rule> {
         let unserved = self.each(Part::Common, |ip| {
-            vec![vec![ip.is_marked(Marker::Refused), jump("refuse")], vec![ip.is_marked(Marker::Dropped), DROP]]
+            vec![
+                vec![ip.is_marked(Marker::Refused), jump("refuse")],
+                vec![ip.is_marked(Marker::Dropped), DROP],
+            ]
         });
         let sealed = |ip: Ip| is_in(ip.destination(), ip.set(SetId::Sealed));
         let undeclared = self.each(Part::Common, |ip| {
@@ -202,7 +288,9 @@ impl Fixed<'_> {
         });
         // A translation to itself changes nothing, but ends the search for one.
         let keep = self.each(Part::Ipvs, |ip| {
-            [sealed(ip), ip.is_marked(Marker::Steered)].map(|ours| vec![ours, ip.dnat(ip.destination())]).into()
+            [sealed(ip), ip.is_marked(Marker::Steered)]
+                .map(|ours| vec![ours, ip.dnat(ip.destination())])
+                .into()
         });
         [unserved, self.balance(Clients::All), undeclared, keep].concat()
     }
@@ -211,43 +299,90 @@ impl Fixed<'_> {
     fn leave(&self) -> Vec<Rule> {
         let translate = || jump("translate_source");
         let always = self.each(Part::Common, |ip| {
-            let backend = concat([ip.original_front(), vec![ip.destination(), header("th", "dport")]].concat());
+            let backend = concat(
+                [
+                    ip.original_front(),
+                    vec![ip.destination(), header("th", "dport")],
+                ]
+                .concat(),
+            );
             vec![
-                vec![is_in(concat([ip.source(), ip.destination()]), ip.set(SetId::Hairpin)), translate()],
-                vec![has_ports(), is_in(backend, ip.set(SetId::Masquerade)), translate()],
+                vec![
+                    is_in(
+                        concat([ip.source(), ip.destination()]),
+                        ip.set(SetId::Hairpin),
+                    ),
+                    translate(),
+                ],
+                vec![
+                    has_ports(),
+                    is_in(backend, ip.set(SetId::Masquerade)),
+                    translate(),
+                ],
             ]
         });
         [
             self.run_chosen(Vec::new()),
             always,
             vec![vec![is(source_type(), word("local")), translate()]],
-            self.each(Part::PodInterfaces, |ip| vec![vec![is_in(ip.source(), ip.set(SetId::Pods)), jump("pod_leaves")]]),
+            self.each(Part::PodInterfaces, |ip| {
+                vec![vec![
+                    is_in(ip.source(), ip.set(SetId::Pods)),
+                    jump("pod_leaves"),
+                ]]
+            }),
             self.for_pod_ranges("pod_leaves"),
-            self.each(Part::Common, |ip| vec![then(ip.was_marked(Marker::KeepSource), [ACCEPT])]),
+            self.each(Part::Common, |ip| {
+                vec![then(ip.was_marked(Marker::KeepSource), [ACCEPT])]
+            }),
             vec![vec![translate()]],
         ]
         .concat()
     }
 
     fn pod_leaves(&self) -> Vec<Rule> {
-        let masquerade = self.each(Part::Common, |ip| vec![then(ip.was_marked(Marker::MasqueradePods), [jump("translate_source")])]);
+        let masquerade = self.each(Part::Common, |ip| {
+            vec![then(
+                ip.was_marked(Marker::MasqueradePods),
+                [jump("translate_source")],
+            )]
+        });
         [masquerade, vec![vec![ACCEPT]]].concat()
     }
 
     fn chosen(&self) -> Vec<Rule> {
-        let run = |part, set| self.each(part, |ip| vec![vec![has_ports(), dispatch(concat(ip.original_front()), ip.set(set))]]);
-        [run(Part::Limits, SetId::Limit), run(Part::Affinity, SetId::Remember)].concat()
+        let run = |part, set| {
+            self.each(part, |ip| {
+                vec![vec![
+                    has_ports(),
+                    dispatch(concat(ip.original_front()), ip.set(set)),
+                ]]
+            })
+        };
+        [
+            run(Part::Limits, SetId::Limit),
+            run(Part::Affinity, SetId::Remember),
+        ]
+        .concat()
     }
 
     fn run_chosen(&self, condition: Rule) -> Vec<Rule> {
-        if self.chosen().is_empty() { Vec::new() } else { vec![then(condition, [jump("chosen")])] }
+        if self.chosen().is_empty() {
+            Vec::new()
+        } else {
+            vec![then(condition, [jump("chosen")])]
+        }
     }
 
     /// The packets that a routing rule must deliver to IPVS.
     fn steered(&self, ip: Ip) -> [Rule; 2] {
         [
             vec![ip.is_marked(Marker::Steered), is_not_local()],
-            vec![ip.goes_to(SetId::Lingering), has(ct("state"), "established"), is_not_local()],
+            vec![
+                ip.goes_to(SetId::Lingering),
+                has(ct("state"), "established"),
+                is_not_local(),
+            ],
         ]
     }
 
@@ -257,8 +392,18 @@ impl Fixed<'_> {
         self.each(Part::Ipvs, |ip| {
             // The kernel cannot send an IPv4 "too big" error from an address that is not local.
             let fragment = header("ip", "frag-off");
-            let allow_fragments = (ip.0 == Family::V4).then(|| assign(fragment.clone(), and(fragment, number(0xbfff))));
-            self.steered(ip).map(|rule| then(rule, [set_mark.clone()].into_iter().chain(allow_fragments.clone()))).into()
+            let allow_fragments = (ip.0 == Family::V4)
+                .then(|| assign(fragment.clone(), and(fragment, number(0xbfff))));
+            self.steered(ip)
+                .map(|rule| {
+                    then(
+                        rule,
+                        [set_mark.clone()]
+                            .into_iter()
+                            .chain(allow_fragments.clone()),
+                    )
+                })
+                .into()
         })
     }
 
@@ -266,7 +411,11 @@ impl Fixed<'_> {
         let (mark, bit) = (meta(MetaKey::Mark), self.settings.steering_mark);
         let unmarked = vec![is(and(mark.clone(), number(bit)), number(0)), ACCEPT];
         let clear = assign(mark.clone(), and(mark, number(!bit)));
-        let ours = self.each(Part::Ipvs, |ip| self.steered(ip).map(|rule| then(rule, [clear.clone()])).into());
+        let ours = self.each(Part::Ipvs, |ip| {
+            self.steered(ip)
+                .map(|rule| then(rule, [clear.clone()]))
+                .into()
+        });
         [self.only(Part::Ipvs, vec![unmarked]), ours].concat()
     }
 
@@ -275,22 +424,39 @@ impl Fixed<'_> {
     fn guard_input(&self) -> Vec<Rule> {
         let stray = self.each(Part::Ipvs, |ip| {
             let owned = vec![is_in(ip.destination(), ip.set(SetId::Owned))];
-            [owned].into_iter().chain(self.steered(ip)).map(|rule| then(rule, [jump("stray")])).collect()
+            [owned]
+                .into_iter()
+                .chain(self.steered(ip))
+                .map(|rule| then(rule, [jump("stray")]))
+                .collect()
         });
-        let replies = self.only(Part::Ipvs, vec![vec![is(ct("direction"), word("reply")), ACCEPT]]);
+        let replies = self.only(
+            Part::Ipvs,
+            vec![vec![is(ct("direction"), word("reply")), ACCEPT]],
+        );
         // A connection to a backend on the host's network never reaches postrouting.
         [replies, stray, self.run_chosen(vec![is_new()])].concat()
     }
 
     fn guard_output(&self) -> Vec<Rule> {
         // The host's connection to a backend that is gone would go on to the address's real owner.
-        let ended = self.each(Part::Ipvs, |ip| vec![vec![is_new(), is_mid_stream(), ip.is_marked(Marker::Steered), is_not_local(), RESET]]);
+        let ended = self.each(Part::Ipvs, |ip| {
+            vec![vec![
+                is_new(),
+                is_mid_stream(),
+                ip.is_marked(Marker::Steered),
+                is_not_local(),
+                RESET,
+            ]]
+        });
         [ended, self.check_allocation()].concat()
     }
 
     fn check_allocation(&self) -> Vec<Rule> {
         self.each(Part::Common, |ip| {
-            (ip.within(ip.destination(), &self.ranges.services)).map(|it| vec![it, is_new(), jump("unallocated")]).collect()
+            (ip.within(ip.destination(), &self.ranges.services))
+                .map(|it| vec![it, is_new(), jump("unallocated")])
+                .collect()
         })
     }
 
@@ -299,7 +465,9 @@ impl Fixed<'_> {
             return Vec::new();
         }
         // Another cluster's ClusterIP can be a backend, and a node's DNS cache can hold one of ours.
-        let backends = self.each(Part::Common, |ip| vec![then(ip.was_marked(Marker::Front), [ACCEPT])]);
+        let backends = self.each(Part::Common, |ip| {
+            vec![then(ip.was_marked(Marker::Front), [ACCEPT])]
+        });
         [backends, vec![vec![is_not_local(), DROP]]].concat()
     }
 }

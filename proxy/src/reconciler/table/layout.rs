@@ -50,10 +50,16 @@ impl Usage {
             DataPath::Nftables => Part::Dnat,
         });
         parts.extend(ipvs_remains.then_some(Part::Ipvs));
-        if let DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_) = settings.detect_local {
+        if let DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_) =
+            settings.detect_local
+        {
             parts.insert(Part::PodInterfaces);
         }
-        Shape { parts, routines: self.routines.keys().copied().collect(), ranges: ranges.cloned() }
+        Shape {
+            parts,
+            routines: self.routines.keys().copied().collect(),
+            ranges: ranges.cloned(),
+        }
     }
 }
 
@@ -88,12 +94,26 @@ impl Shape {
     pub fn layout(&self, settings: &Settings, fallback: &Ranges, fixed: bool) -> Layout {
         let sets = (SetId::ALL.iter().filter(|set| self.has(set.part())))
             .flat_map(|set| Family::ALL.map(|family| set.define(family)));
-        let mut chains: Vec<_> = self.routines.iter().map(|(family, it)| it.chain(*family)).collect();
+        let mut chains: Vec<_> = self
+            .routines
+            .iter()
+            .map(|(family, it)| it.chain(*family))
+            .collect();
         chains.extend(self.has(Part::Affinity).then(routines::recall));
         if fixed {
             let ranges = self.ranges.as_ref().unwrap_or(fallback);
-            chains.extend(Fixed { settings, ranges, parts: &self.parts }.chains());
+            chains.extend(
+                Fixed {
+                    settings,
+                    ranges,
+                    parts: &self.parts,
+                }
+                .chains(),
+            );
         }
-        Layout { sets: sets.collect(), chains }
+        Layout {
+            sets: sets.collect(),
+            chains,
+        }
     }
 }

@@ -68,7 +68,9 @@ impl Table {
         self.junk = contents.junk;
         self.shared.adopt(contents.shared);
         for (front, entries) in contents.fronts {
-            entries.iter().for_each(|entry| self.usage.count(Item::Entry(front, *entry), 1));
+            entries
+                .iter()
+                .for_each(|entry| self.usage.count(Item::Entry(front, *entry), 1));
             self.wanted.insert(front, entries.into());
         }
         Ok(self.wanted.keys().copied().collect())
@@ -81,7 +83,13 @@ impl Table {
         (self.applied, self.untrimmed) = (None, true);
         let mut wrong = self.shared.observe(contents.shared) + contents.junk.len();
         self.junk = contents.junk;
-        let fronts: HashSet<_> = (self.wanted.keys().chain(self.pending.keys()).chain(contents.fronts.keys())).copied().collect();
+        let fronts: HashSet<_> = (self
+            .wanted
+            .keys()
+            .chain(self.pending.keys())
+            .chain(contents.fronts.keys()))
+        .copied()
+        .collect();
         for front in fronts {
             let actual = contents.fronts.remove(&front).unwrap_or_default();
             let thought = self.pending.remove(&front);
@@ -101,14 +109,26 @@ impl Table {
         }
         let old = self.wanted.remove(&front).unwrap_or_default();
         if old.contains(&Entry::Marker(Marker::Sticky)) {
-            let staying = if entries.contains(&Entry::Marker(Marker::Sticky)) { slots(&entries).collect() } else { HashSet::new() };
+            let staying = if entries.contains(&Entry::Marker(Marker::Sticky)) {
+                slots(&entries).collect()
+            } else {
+                HashSet::new()
+            };
             // With no pool of their own, pods and the host draw from everyone's.
-            let merged = !staying.iter().any(|(clients, _)| *clients == Clients::Inside);
-            let gone = slots(&old).filter(|(clients, it)| !staying.contains(&(if merged { Clients::All } else { *clients }, *it)));
-            self.unstuck.extend(gone.map(|(_, backend)| (front, backend)));
+            let merged = !staying
+                .iter()
+                .any(|(clients, _)| *clients == Clients::Inside);
+            let gone = slots(&old).filter(|(clients, it)| {
+                !staying.contains(&(if merged { Clients::All } else { *clients }, *it))
+            });
+            self.unstuck
+                .extend(gone.map(|(_, backend)| (front, backend)));
         }
-        old.iter().for_each(|entry| self.usage.count(Item::Entry(front, *entry), -1));
-        entries.iter().for_each(|entry| self.usage.count(Item::Entry(front, *entry), 1));
+        old.iter()
+            .for_each(|entry| self.usage.count(Item::Entry(front, *entry), -1));
+        entries
+            .iter()
+            .for_each(|entry| self.usage.count(Item::Entry(front, *entry), 1));
         if *self.pending.entry(front).or_insert_with(|| old.into()) == entries {
             self.pending.remove(&front);
         }
@@ -123,7 +143,9 @@ impl Table {
 
     /// The backend in each slot of a front.
     pub fn slots(&self, front: Socket, wanted: Clients) -> Vec<Target> {
-        slots(self.entries(front)).filter_map(|(clients, it)| (clients == wanted).then_some(it)).collect()
+        slots(self.entries(front))
+            .filter_map(|(clients, it)| (clients == wanted).then_some(it))
+            .collect()
     }
 
     /// The backends that a front's slots translate to.
@@ -133,7 +155,9 @@ impl Table {
 
     /// Whether a front's connections are translated by us, and so can outlive a real server.
     pub fn translates(&self, front: Socket) -> bool {
-        self.entries(front).iter().any(|it| matches!(it, Entry::Redirect(..) | Entry::Slot(..)))
+        self.entries(front)
+            .iter()
+            .any(|it| matches!(it, Entry::Redirect(..) | Entry::Slot(..)))
     }
 
     pub fn is_pending(&self, front: Socket) -> bool {
@@ -141,23 +165,37 @@ impl Table {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.pending.is_empty() && self.shared.is_settled() && self.junk.is_empty() && self.unstuck.is_empty()
+        self.pending.is_empty()
+            && self.shared.is_settled()
+            && self.junk.is_empty()
+            && self.unstuck.is_empty()
     }
 
     /// Whether the chains are thought to need no writing.
     pub fn is_current(&self, settings: &Settings, ipvs_remains: bool) -> bool {
-        let shape = self.usage.shape(settings, self.ranges.as_ref(), ipvs_remains);
+        let shape = self
+            .usage
+            .shape(settings, self.ranges.as_ref(), ipvs_remains);
         self.applied.as_ref() == Some(&shape)
     }
 
     /// Adds the sets and chains that wanted elements need, and returns whether any were missing.
-    pub async fn grow(&mut self, kernel: &mut impl Kernel, settings: &Settings, ipvs_remains: bool) -> Result<bool, Error> {
-        let mut shape = self.usage.shape(settings, self.ranges.as_ref(), ipvs_remains);
+    pub async fn grow(
+        &mut self,
+        kernel: &mut impl Kernel,
+        settings: &Settings,
+        ipvs_remains: bool,
+    ) -> Result<bool, Error> {
+        let mut shape = self
+            .usage
+            .shape(settings, self.ranges.as_ref(), ipvs_remains);
         if self.applied.is_none() {
             // The chains must go on serving what the kernel holds until that has been replaced.
             let mut held = Usage::default();
             for (front, entries) in &self.pending {
-                entries.iter().for_each(|entry| held.count(Item::Entry(*front, *entry), 1));
+                entries
+                    .iter()
+                    .for_each(|entry| held.count(Item::Entry(*front, *entry), 1));
             }
             shape = shape.keeping(Some(&held.shape(settings, None, false)));
         }
@@ -166,9 +204,19 @@ impl Table {
     }
 
     /// Removes the sets and chains that nothing needs any more.
-    pub async fn shrink(&mut self, kernel: &mut impl Kernel, settings: &Settings, ipvs_remains: bool) -> Result<(), Error> {
-        let shape = self.usage.shape(settings, self.ranges.as_ref(), ipvs_remains);
-        if !self.is_settled() || !shape.is_final() || (self.applied.as_ref() == Some(&shape) && !self.untrimmed) {
+    pub async fn shrink(
+        &mut self,
+        kernel: &mut impl Kernel,
+        settings: &Settings,
+        ipvs_remains: bool,
+    ) -> Result<(), Error> {
+        let shape = self
+            .usage
+            .shape(settings, self.ranges.as_ref(), ipvs_remains);
+        if !self.is_settled()
+            || !shape.is_final()
+            || (self.applied.as_ref() == Some(&shape) && !self.untrimmed)
+        {
             return Ok(());
         }
         self.untrimmed = true;
@@ -178,12 +226,19 @@ impl Table {
         Ok(())
     }
 
-    async fn apply(&mut self, kernel: &mut impl Kernel, settings: &Settings, shape: Shape) -> Result<bool, Error> {
+    async fn apply(
+        &mut self,
+        kernel: &mut impl Kernel,
+        settings: &Settings,
+        shape: Shape,
+    ) -> Result<bool, Error> {
         if self.applied.as_ref() == Some(&shape) {
             return Ok(false);
         }
         let fixed = shape.is_final() || !self.inherited;
-        let wrote = kernel.ensure(&shape.layout(settings, &self.configured_ranges, fixed)).await?;
+        let wrote = kernel
+            .ensure(&shape.layout(settings, &self.configured_ranges, fixed))
+            .await?;
         self.applied = Some(shape);
         Ok(wrote)
     }
@@ -199,19 +254,27 @@ fn slots(entries: &[Entry]) -> impl Iterator<Item = (Clients, Target)> {
 fn read(kernel: &mut impl Kernel) -> Result<Contents, Error> {
     let names = kernel.set_names()?;
     let mut contents = Contents::default();
-    for (set, family) in SetId::ALL.iter().flat_map(|set| Family::ALL.map(|family| (*set, family))) {
+    for (set, family) in SetId::ALL
+        .iter()
+        .flat_map(|set| Family::ALL.map(|family| (*set, family)))
+    {
         if set.is_learned() || !names.iter().any(|name| name == set.name(family)) {
             continue;
         }
         contents.exists = true;
         for element in kernel.elements(&set.define(family))? {
             match Item::decode(set, &element) {
-                Some(Item::Entry(front, entry)) => contents.fronts.entry(front).or_default().push(entry),
+                Some(Item::Entry(front, entry)) => {
+                    contents.fronts.entry(front).or_default().push(entry)
+                }
                 Some(Item::Shared(shared)) => contents.shared.push(shared),
                 None => contents.junk.push(element),
             }
         }
     }
-    contents.fronts.values_mut().for_each(|entries| entries.sort_unstable());
+    contents
+        .fronts
+        .values_mut()
+        .for_each(|entries| entries.sort_unstable());
     Ok(contents)
 }

@@ -41,7 +41,9 @@ impl Draw {
         match self {
             Self::Random => format!("numgen random mod {slots}"),
             Self::HashAddress => format!("jhash {ip} saddr mod {slots} seed {seed}"),
-            Self::HashAddressAndPort => format!("jhash {ip} saddr . th sport mod {slots} seed {seed}"),
+            Self::HashAddressAndPort => {
+                format!("jhash {ip} saddr . th sport mod {slots} seed {seed}")
+            }
         }
     }
 }
@@ -50,8 +52,14 @@ impl Routine {
     pub(super) fn name(self, family: Family) -> String {
         let ip = header(family);
         match self {
-            Self::Pick { clients: Clients::All, draw, bits } => format!("{ip}_pick_{}_{}", draw.name(), 1_u64 << bits),
-            Self::Pick { draw, bits, .. } => format!("{ip}_inside_{}_{}", draw.name(), 1_u64 << bits),
+            Self::Pick {
+                clients: Clients::All,
+                draw,
+                bits,
+            } => format!("{ip}_pick_{}_{}", draw.name(), 1_u64 << bits),
+            Self::Pick { draw, bits, .. } => {
+                format!("{ip}_inside_{}_{}", draw.name(), 1_u64 << bits)
+            }
             Self::Remember(seconds) => format!("{ip}_remember_{seconds}"),
             Self::Limit(connections) => format!("{ip}_limit_{connections}"),
         }
@@ -64,7 +72,11 @@ impl Routine {
             [_, "remember", _] => Self::Remember(number),
             [_, "limit", _] => Self::Limit(number),
             [_, clients, draw, _] => Self::Pick {
-                clients: if clients == "inside" { Clients::Inside } else { Clients::All },
+                clients: if clients == "inside" {
+                    Clients::Inside
+                } else {
+                    Clients::All
+                },
                 draw: Draw::ALL.into_iter().find(|it| it.name() == draw)?,
                 bits: number.checked_ilog2()? as u8,
             },
@@ -75,28 +87,45 @@ impl Routine {
     pub(super) fn chain(self, family: Family) -> Chain {
         let ip = header(family);
         let rules = match self {
-            Self::Pick { clients, draw, bits } => {
+            Self::Pick {
+                clients,
+                draw,
+                bits,
+            } => {
                 let slots = SetId::Slots(clients).name(family);
                 let rule = |size: u64, attempt| {
                     let slot = draw.expression(ip, size, attempt);
-                    format!("{HAS_PORTS} dnat {ip} to {ip} daddr . meta l4proto . th dport . {slot} map @{slots}")
+                    format!(
+                        "{HAS_PORTS} dnat {ip} to {ip} daddr . meta l4proto . th dport . {slot} map @{slots}"
+                    )
                 };
                 match 1 << bits {
                     size @ (1 | 2) => vec![rule(size, 0)],
-                    size => (0..DRAWS).map(|attempt| rule(size, attempt)).chain([rule(size / 2, DRAWS)]).collect(),
+                    size => (0..DRAWS)
+                        .map(|attempt| rule(size, attempt))
+                        .chain([rule(size / 2, DRAWS)])
+                        .collect(),
                 }
             }
             Self::Remember(seconds) => {
-                let front = format!("ct original {ip} daddr . meta l4proto . ct original proto-dst");
+                let front =
+                    format!("ct original {ip} daddr . meta l4proto . ct original proto-dst");
                 let backend = format!("{ip} daddr . th dport");
                 let (members, map) = (SetId::Members.name(family), SetId::Affinity.name(family));
                 let key = affinity::key(family, &front);
-                vec![format!("{HAS_PORTS} {front} . {backend} @{members} update @{map} {{ {key} timeout {seconds}s : {backend} }}")]
+                vec![format!(
+                    "{HAS_PORTS} {front} . {backend} @{members} update @{map} {{ {key} timeout {seconds}s : {backend} }}"
+                )]
             }
             Self::Limit(limit) => {
                 // An element keeps the limit that it was made with, so the limit is in its key.
-                let key = format!("{ip} daddr . meta l4proto . th dport . numgen random mod 1 offset {limit}");
-                vec![format!("add @{} {{ {key} ct count over {limit} }} drop", SetId::Counts.name(family))]
+                let key = format!(
+                    "{ip} daddr . meta l4proto . th dport . numgen random mod 1 offset {limit}"
+                );
+                vec![format!(
+                    "add @{} {{ {key} ct count over {limit} }} drop",
+                    SetId::Counts.name(family)
+                )]
             }
         };
         Chain::from_source(self.name(family), rules)
@@ -107,7 +136,10 @@ pub(super) fn recall() -> Chain {
     let rule = |family| {
         let ip = header(family);
         let key = affinity::key(family, &format!("{ip} daddr . meta l4proto . th dport"));
-        format!("{HAS_PORTS} dnat {ip} to {key} map @{}", SetId::Affinity.name(family))
+        format!(
+            "{HAS_PORTS} dnat {ip} to {key} map @{}",
+            SetId::Affinity.name(family)
+        )
     };
     Chain::from_source(RECALL.into(), Family::ALL.map(rule).into())
 }

@@ -109,17 +109,27 @@ impl SetId {
             Self::Masquerade | Self::Members => (front(&[address, Port]), vec![], SetKind::Exact),
             Self::Redirect(_) => (front(&[]), vec![address, Port], SetKind::Exact),
             Self::Slots(_) => (front(&[Number]), vec![address, Port], SetKind::Exact),
-            Self::Pick(_) | Self::Remember | Self::Limit => (front(&[]), vec![Jump], SetKind::Exact),
+            Self::Pick(_) | Self::Remember | Self::Limit => {
+                (front(&[]), vec![Jump], SetKind::Exact)
+            }
             Self::Owned | Self::Sealed => (vec![address], vec![], SetKind::Exact),
             Self::Hairpin => (vec![address, address], vec![], SetKind::Exact),
             Self::Pods => (vec![address], vec![], learned(65_535, Some(10))),
             Self::Counts => (front(&[Number]), vec![], learned(65_535, None)),
             Self::Affinity => {
-                let key = if family == Family::V4 { front(&[address]) } else { vec![Number; 3] };
+                let key = if family == Family::V4 {
+                    front(&[address])
+                } else {
+                    vec![Number; 3]
+                };
                 (key, vec![address, Port], learned(1 << 18, Some(10_800)))
             }
         };
-        Set { value, kind, ..Set::new(self.name(family), key) }
+        Set {
+            value,
+            kind,
+            ..Set::new(self.name(family), key)
+        }
     }
 
     /// Whether packets fill it, not we.
@@ -149,7 +159,9 @@ impl Item {
     pub fn element(self) -> Element {
         let (set, family) = self.set();
         let mut element = Element::new(set.name(family), []);
-        let Element { key, end, value, .. } = &mut element;
+        let Element {
+            key, end, value, ..
+        } = &mut element;
         match self {
             Self::Shared(Shared::Owned(it) | Shared::Sealed(it)) => key.push(Value::Address(it)),
             Self::Shared(Shared::Hairpin(it)) => key.extend([it, it].map(Value::Address)),
@@ -159,7 +171,11 @@ impl Item {
                 match entry {
                     Entry::Marker(_) => {}
                     Entry::Allowed(range) => {
-                        end.extend(key.iter().cloned().chain([Value::Address(range.broadcast())]));
+                        end.extend(
+                            key.iter()
+                                .cloned()
+                                .chain([Value::Address(range.broadcast())]),
+                        );
                         key.push(Value::Address(range.network()));
                     }
                     Entry::Masquerade(it) | Entry::Member(it) => key.extend(target_values(it)),
@@ -207,11 +223,15 @@ impl Entry {
         let (rest, value) = (element.key.get(3..)?, &element.value[..]);
         Some(match (set, rest, value) {
             (SetId::Marker(marker), ..) => Self::Marker(marker),
-            (SetId::Allowed, [Value::Address(first)], _) => Self::Allowed(decode_range(*first, element.end.last()?)?),
+            (SetId::Allowed, [Value::Address(first)], _) => {
+                Self::Allowed(decode_range(*first, element.end.last()?)?)
+            }
             (SetId::Masquerade, ..) => Self::Masquerade(decode_target(rest)?),
             (SetId::Members, ..) => Self::Member(decode_target(rest)?),
             (SetId::Redirect(clients), ..) => Self::Redirect(clients, decode_target(value)?),
-            (SetId::Slots(clients), [Value::Number(slot)], _) => Self::Slot(clients, *slot, decode_target(value)?),
+            (SetId::Slots(clients), [Value::Number(slot)], _) => {
+                Self::Slot(clients, *slot, decode_target(value)?)
+            }
             (_, _, [Value::Jump(chain)]) => Self::Run(Routine::parse(chain)?),
             _ => return None,
         })
@@ -219,7 +239,11 @@ impl Entry {
 }
 
 pub(super) fn front_values(front: Socket) -> [Value; 3] {
-    [Value::Address(front.address), Value::Protocol(front.protocol.number()), Value::Port(front.port)]
+    [
+        Value::Address(front.address),
+        Value::Protocol(front.protocol.number()),
+        Value::Port(front.port),
+    ]
 }
 
 fn target_values(target: Target) -> [Value; 2] {
@@ -227,10 +251,18 @@ fn target_values(target: Target) -> [Value; 2] {
 }
 
 fn decode_front(key: &[Value]) -> Option<Socket> {
-    let [Value::Address(address), Value::Protocol(protocol), Value::Port(port), ..] = key else {
+    let [
+        Value::Address(address),
+        Value::Protocol(protocol),
+        Value::Port(port),
+        ..,
+    ] = key
+    else {
         return None;
     };
-    let protocol = Protocol::ALL.into_iter().find(|it| it.number() == *protocol)?;
+    let protocol = Protocol::ALL
+        .into_iter()
+        .find(|it| it.number() == *protocol)?;
     Some(Socket::new(*address, *port, protocol))
 }
 

@@ -4,11 +4,7 @@ use std::{collections::HashMap, ops::RangeInclusive};
 
 use portway_nft::Change;
 
-use super::{
-    Stage, Table, affinity,
-    sets::Item,
-    stages::Life,
-};
+use super::{Stage, Table, affinity, sets::Item, stages::Life};
 use crate::{
     kernel::Kernel,
     model::Socket,
@@ -23,7 +19,12 @@ type Group = (Scope, Vec<(bool, Item)>);
 
 impl Table {
     /// Skips what belongs to a front or address that has already failed in this sync.
-    pub fn write(&mut self, kernel: &mut impl Kernel, stages: RangeInclusive<Stage>, report: &mut Report) {
+    pub fn write(
+        &mut self,
+        kernel: &mut impl Kernel,
+        stages: RangeInclusive<Stage>,
+        report: &mut Report,
+    ) {
         if !self.junk.is_empty() {
             let junk: Vec<_> = self.junk.drain(..).map(Change::Delete).collect();
             report.check(Scope::Table, kernel.commit(&junk));
@@ -40,7 +41,8 @@ impl Table {
                     Shared::Hairpin(_) | Shared::Lingering(_) => Scope::Table,
                 };
                 // An address is taken from its previous server only when all its ports are ready.
-                let held_back = matches!(shared, Shared::Sealed(address) if adding && report.touches(address));
+                let held_back =
+                    matches!(shared, Shared::Sealed(address) if adding && report.touches(address));
                 if stages.contains(&shared.stage(adding)) && !held_back {
                     groups.push((scope, vec![(adding, Item::Shared(shared))]));
                 }
@@ -49,8 +51,11 @@ impl Table {
         self.commit(kernel, &groups, report);
 
         if stages.contains(&Stage::Clear) {
-            if !self.unstuck.is_empty() && report.check(Scope::Table, affinity::forget(kernel, &self.unstuck)) {
-                self.unstuck.retain(|(front, _)| self.pending.contains_key(front));
+            if !self.unstuck.is_empty()
+                && report.check(Scope::Table, affinity::forget(kernel, &self.unstuck))
+            {
+                self.unstuck
+                    .retain(|(front, _)| self.pending.contains_key(front));
             }
             if self.pending.is_empty() {
                 // Walking a map costs its capacity, and a cold start leaves that large.
@@ -60,8 +65,14 @@ impl Table {
     }
 
     fn changes(&self, front: Socket, stages: &RangeInclusive<Stage>) -> Vec<(bool, Item)> {
-        let (actual, wanted) = (self.pending.get(&front).map_or(&[][..], Vec::as_slice), self.entries(front));
-        let life = Life { exists: !actual.is_empty(), stays: !wanted.is_empty() };
+        let (actual, wanted) = (
+            self.pending.get(&front).map_or(&[][..], Vec::as_slice),
+            self.entries(front),
+        );
+        let life = Life {
+            exists: !actual.is_empty(),
+            stays: !wanted.is_empty(),
+        };
         let mut changes = Vec::new();
         for (adding, these, others) in [(false, actual, wanted), (true, wanted, actual)] {
             let mut others = others.iter().peekable();
@@ -78,7 +89,13 @@ impl Table {
     /// A transaction that fails is halved, so that one bad front holds up no other.
     fn commit(&mut self, kernel: &mut impl Kernel, groups: &[Group], report: &mut Report) {
         let mut changes: Vec<_> = (groups.iter().flat_map(|(_, changes)| changes))
-            .map(|(adding, item)| if *adding { Change::Add(item.element()) } else { Change::Delete(item.element()) })
+            .map(|(adding, item)| {
+                if *adding {
+                    Change::Add(item.element())
+                } else {
+                    Change::Delete(item.element())
+                }
+            })
             .collect();
         // Deletions first, since a map's key or a range may be added again.
         changes.sort_by(|a, b| (a.is_add(), &a.element().set).cmp(&(b.is_add(), &b.element().set)));

@@ -1,0 +1,130 @@
+//! The metrics that the engine itself feeds.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::atomic::AtomicU64,
+    time::Instant,
+};
+
+use prometheus_client::metrics::{counter::Counter, family::Family as Labelled, gauge::Gauge};
+
+use crate::{
+    catalog::ClaimKind,
+    model::{Family, ServiceKey, TrafficPolicy},
+    plan::ServicePlan,
+    reconciler::Report,
+    telemetry::{Metrics, Traffic},
+};
+
+/// A port under policy Local with no backend here: whether the policy is the external one, and its family.
+type Starved = (bool, Family);
+
+pub(super) struct Gauges {
+    pub kube_proxy: Metrics,
+    repairs: Labelled<[(&'static str, &'static str); 1], Counter>,
+    failures: Counter,
+    data_age: Gauge<f64, AtomicU64>,
+    starved: HashMap<ServiceKey, Vec<Starved>>,
+    totals: BTreeMap<Starved, usize>,
+    started: Instant,
+}
+
+impl Gauges {
+    pub fn new(kube_proxy: Metrics) -> Self {
+        let totals = [false, true]
+            .into_iter()
+            .flat_map(|external| Family::ALL.map(|family| ((external, family), 0)));
+        let gauges = Self {
+            kube_proxy,
+            repairs: Labelled::default(),
+            failures: Counter::default(),
+            data_age: Gauge::default(),
+            starved: HashMap::new(),
+            totals: totals.collect(),
+            started: Instant::now(),
+        };
+        gauges.kube_proxy.register(|registry| {
+            registry.register(
+                "portway_repairs",
+                "Kernel entries found changed by another program",
+                gauges.repairs.clone(),
+            );
+            registry.register(
+                "portway_kernel_failures",
+                "Reads and writes of kernel state that failed",
+                gauges.failures.clone(),
+            );
+            registry.register(
+                "portway_api_data_age_seconds",
+                "Time since the stalest watch heard from the API server",
+                gauges.data_age.clone(),
+            );
+        });
+        gauges.record(&Report::default());
+        gauges
+    }
+
+    pub fn record(&self, report: &Report) {
+        let repairs = report.repairs;
+        for (kind, count) in [
+            ("nftables", repairs.nftables),
+            ("routes", repairs.routes),
+            ("ipvs", repairs.ipvs),
+        ] {
+            self.repairs
+                .get_or_create(&[("kind", kind)])
+                .inc_by(count as u64);
+        }
+        self.failures.inc_by(report.failures as u64);
+        if report.has_table_failure() {
+            self.kube_proxy.nftables_sync_failed();
+        }
+    }
+
+    pub fn set_last_contact(&self, contact: Option<Instant>) {
+        self.data_age
+            .set(contact.unwrap_or(self.started).elapsed().as_secs_f64());
+    }
+
+    pub fn count_starved(&mut self, key: &ServiceKey, plan: &ServicePlan) {
+        let mut starved = Vec::new();
+        for port in &plan.ports {
+            if port.has_backends(TrafficPolicy::Local) || !port.has_backends(TrafficPolicy::Cluster)
+            {
+                continue;
+            }
+            for external in [false, true] {
+                let applies = |kind: ClaimKind, policy| {
+                    kind.is_external() == external && policy == TrafficPolicy::Local
+                };
+                starved.extend(
+                    port.fronts
+                        .iter()
+                        .any(|it| applies(it.kind, it.policy))
+                        .then_some((external, port.family)),
+                );
+            }
+        }
+        for it in self.starved.remove(key).unwrap_or_default() {
+            self.totals.entry(it).and_modify(|total| *total -= 1);
+        }
+        for it in &starved {
+            *self.totals.entry(*it).or_default() += 1;
+        }
+        if !starved.is_empty() {
+            self.starved.insert(key.clone(), starved);
+        }
+    }
+
+    pub fn publish_starved(&self) {
+        for ((external, family), total) in &self.totals {
+            let traffic = if *external {
+                Traffic::External
+            } else {
+                Traffic::Internal
+            };
+            self.kube_proxy
+                .set_no_local_endpoints(traffic, *family, *total);
+        }
+    }
+}

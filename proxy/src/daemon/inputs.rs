@@ -1,0 +1,125 @@
+//! Starts the tasks that tell the engine about the world.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    time::Duration,
+};
+
+use tokio::sync::{mpsc, watch};
+use tracing::warn;
+
+use super::listing::Listing;
+use crate::{
+    config::Config,
+    events::Events,
+    model::{Kind, Name, ProbeTarget, Update, Verdict},
+    probe::Prober,
+    resolver::Resolver,
+    source::{api::Api, manifests},
+    telemetry::Metrics,
+};
+
+const KINDS: [Kind; 5] = [
+    Kind::Service,
+    Kind::EndpointSlice,
+    Kind::Node,
+    Kind::ServiceImport,
+    Kind::ServiceCidr,
+];
+const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+/// Past this many, the watches wait for the engine.
+const QUEUED_UPDATES: usize = 1024;
+const API_ADDRESS_REFRESH: Duration = Duration::from_secs(60);
+
+pub(super) struct Inputs {
+    pub updates: mpsc::Receiver<Update>,
+    pub verdicts: mpsc::UnboundedReceiver<(ProbeTarget, Verdict)>,
+    pub names: mpsc::UnboundedReceiver<(Name, Vec<IpAddr>)>,
+    pub api_servers: watch::Receiver<Vec<SocketAddr>>,
+}
+
+/// The handles through which the engine steers those tasks.
+pub(super) struct Handles {
+    pub api: Option<Api>,
+    pub listing: Listing,
+    pub prober: Prober,
+    pub resolver: Resolver,
+    pub events: Events,
+}
+
+pub(super) async fn start(config: &Config, metrics: &Metrics) -> anyhow::Result<(Inputs, Handles)> {
+    let (send_update, updates) = mpsc::channel(QUEUED_UPDATES);
+    let (send_verdict, verdicts) = mpsc::unbounded_channel();
+    let (send_name, names) = mpsc::unbounded_channel();
+    let (send_servers, api_servers) = watch::channel(Vec::new());
+
+    let has_manifests = !config.manifests.is_empty();
+    if has_manifests {
+        tokio::spawn(manifests::watch(
+            config.manifests.clone(),
+            send_update.clone(),
+        ));
+    }
+    let has_credentials =
+        config.kubeconfig.is_some() || config.master.is_some() || Path::new(POD_TOKEN).exists();
+    let mut api = None;
+    if has_credentials || !has_manifests {
+        let configured =
+            Api::configure(config.kubeconfig.as_deref(), config.master.as_deref()).await?;
+        tokio::spawn(watch_api(configured.clone(), send_update, send_servers));
+        api = Some(configured);
+    }
+
+    let prober = Prober::new(send_verdict);
+    metrics.register(|registry| prober.register(registry));
+    let handles = Handles {
+        listing: Listing::new(if api.is_some() { &KINDS } else { &[] }, has_manifests),
+        events: Events::new(api.as_ref().map(Api::client), &config.policy.node_name),
+        resolver: Resolver::new(send_name),
+        prober,
+        api,
+    };
+    Ok((
+        Inputs {
+            updates,
+            verdicts,
+            names,
+            api_servers,
+        },
+        handles,
+    ))
+}
+
+/// The API server's addresses are known before any object, so that none can capture them.
+async fn watch_api(
+    api: Api,
+    updates: mpsc::Sender<Update>,
+    servers: watch::Sender<Vec<SocketAddr>>,
+) {
+    let (host, port) = api.server();
+    let look_up = async || match tokio::net::lookup_host((host.as_str(), port)).await {
+        Ok(found) => {
+            let mut found: Vec<_> = found
+                .map(|it| SocketAddr::new(it.ip().to_canonical(), port))
+                .collect();
+            found.sort();
+            servers.send_replace(found);
+            true
+        }
+        Err(error) => {
+            warn!(%host, %error, "cannot resolve the API server's name");
+            false
+        }
+    };
+    while !look_up().await {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+    let refresh = async {
+        loop {
+            tokio::time::sleep(API_ADDRESS_REFRESH).await;
+            look_up().await;
+        }
+    };
+    tokio::join!(api.watch(&KINDS, updates), refresh);
+}

@@ -1,0 +1,158 @@
+//! One sync: plans the Services that changed, and commits them.
+
+use std::{collections::HashSet, time::Instant};
+
+use tracing::{debug, warn};
+
+use super::engine::Engine;
+use crate::{
+    catalog::{Dependency, Interest},
+    model::{Family, HealthCheck, Kind, NodePortAddresses, Origin, Role, ServiceKey},
+    plan,
+    reconciler::{Ranges, Report},
+    telemetry::SyncKind,
+};
+
+/// Bounds the memory that a cold start needs, and the size of a transaction.
+const SERVICES_PER_COMMIT: usize = 1000;
+
+impl Engine {
+    pub(super) async fn sync(&mut self, report: &mut Report) {
+        let start = Instant::now();
+        let listed = self.handles.listing.may_program(Origin::Api, start);
+        self.backlog.extend(self.catalog.take_dirty());
+        let keys: Vec<_> = match listed {
+            true => std::mem::take(&mut self.backlog).into_iter().collect(),
+            false => self
+                .backlog
+                .extract_if(|key| key.origin == Origin::Manifest)
+                .collect(),
+        };
+        let first = listed && !self.caught_up;
+        let has_work = first || !keys.is_empty();
+        if has_work {
+            self.health.queued();
+            self.gauges.kube_proxy.sync_queued();
+        }
+        self.follow_own_node(listed, first);
+
+        // Everything else on a new node waits for these, so they wait for nothing else.
+        let (urgent, rest): (Vec<_>, Vec<_>) =
+            keys.iter().partition(|key| first && self.is_urgent(key));
+        let mut ended = HashSet::new();
+        for batch in urgent
+            .chunks(SERVICES_PER_COMMIT)
+            .chain(rest.chunks(SERVICES_PER_COMMIT))
+        {
+            let checks: Vec<_> = batch
+                .iter()
+                .map(|key| self.stage(key, &mut ended))
+                .collect();
+            self.reconciler.commit(report).await;
+            for (key, check) in batch.iter().zip(checks) {
+                self.health_checks.set(key, check);
+            }
+        }
+        self.stop(ended);
+        self.caught_up |= listed;
+        let pruned = self.handles.listing.may_prune() && self.reconciler.prune();
+        if pruned || keys.is_empty() {
+            self.reconciler.commit(report).await;
+        }
+
+        if has_work {
+            let metrics = &self.gauges.kube_proxy;
+            metrics.synced(
+                if first {
+                    SyncKind::Full
+                } else {
+                    SyncKind::Partial
+                },
+                start.elapsed(),
+            );
+            self.triggers
+                .drain(..)
+                .for_each(|triggered| metrics.programmed(triggered));
+            self.gauges.publish_starved();
+            debug!(services = keys.len(), took = ?start.elapsed(), "synced");
+        }
+        // What is left changed nothing, as when only a slice's timestamp moves.
+        self.triggers.clear();
+    }
+
+    fn is_urgent(&self, key: &ServiceKey) -> bool {
+        let serves_dns = || {
+            self.catalog
+                .service(key)
+                .is_some_and(|it| it.ports.iter().any(|port| port.port == 53))
+        };
+        key.is_api_service()
+            || (key.namespace.ends_with("-system") || key.namespace.ends_with("dns"))
+                && serves_dns()
+    }
+
+    fn follow_own_node(&mut self, listed: bool, first: bool) {
+        let catalog = &self.catalog;
+        self.reconciler.kernel().preferred_source = catalog.primary_address(Family::V4);
+        let addresses = || {
+            Family::ALL
+                .map(|family| catalog.node_port_addresses(family))
+                .concat()
+        };
+        let restricted = catalog.policy().node_port_addresses != NodePortAddresses::All;
+        self.health_checks.set_addresses(restricted.then(addresses));
+        if listed {
+            // Beside kube-proxy, unallocated addresses are its business.
+            let guards = catalog.policy().role == Role::Replace
+                && self.handles.listing.knows(Kind::ServiceCidr);
+            let services = if guards {
+                catalog.service_cidrs()
+            } else {
+                Vec::new()
+            };
+            self.reconciler.set_ranges(Ranges {
+                pods: catalog.pod_sources().to_vec(),
+                services,
+            });
+        }
+        if first && self.handles.api.is_some() && catalog.own_node().is_none() {
+            warn!(
+                node = &*catalog.policy().node_name,
+                "the cluster has no Node of this name, so no endpoint counts as local; set --hostname-override to the Node's name"
+            );
+        }
+    }
+
+    fn stage(&mut self, key: &ServiceKey, ended: &mut HashSet<Dependency>) -> Option<HealthCheck> {
+        let mut plan = plan::plan(&self.catalog, key, Some(&self.reconciler));
+        let limitations = self.reconciler.stage(key, &plan);
+        self.gauges.count_starved(key, &plan);
+        plan.warnings.extend(limitations);
+        match self.catalog.service(key) {
+            Some(service) => self.handles.events.report(service, &plan.warnings),
+            None => self.handles.events.forget(key),
+        }
+        for interest in self.catalog.depend(key, plan.dependencies) {
+            match interest {
+                Interest::Ended(dependency) => drop(ended.insert(dependency)),
+                // It only moved from one Service to another, and keeps its results.
+                Interest::Began(dependency) if ended.remove(&dependency) => {}
+                Interest::Began(Dependency::Probe(target)) => self.handles.prober.start(target),
+                Interest::Began(Dependency::HostName(name)) => self.handles.resolver.start(name),
+                Interest::Began(_) => {}
+            }
+        }
+        plan.health_check
+    }
+
+    fn stop(&mut self, ended: HashSet<Dependency>) {
+        for dependency in ended {
+            self.catalog.forget(&dependency);
+            match dependency {
+                Dependency::Probe(target) => self.handles.prober.stop(&target),
+                Dependency::HostName(name) => self.handles.resolver.stop(&name),
+                _ => {}
+            }
+        }
+    }
+}
