@@ -65,8 +65,9 @@ pub(super) async fn start(config: &Config, metrics: &Metrics) -> anyhow::Result<
         config.kubeconfig.is_some() || config.master.is_some() || Path::new(POD_TOKEN).exists();
     let mut api = None;
     if has_credentials || !has_manifests {
-        let configured =
-            Api::configure(config.kubeconfig.as_deref(), config.master.as_deref()).await?;
+        let configured = Api::configure(config.kubeconfig.as_deref(), config.master.as_deref())
+            .await?
+            .measured(metrics);
         tokio::spawn(watch_api(configured.clone(), send_update, send_servers));
         api = Some(configured);
     }

@@ -17,7 +17,6 @@ use netlink_packet_netfilter::{
     conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Tuple},
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
-use nix::libc;
 
 use crate::{
     model::{Family, Protocol, Socket},
@@ -30,6 +29,8 @@ const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
 const FILTER_ORIGINAL_FLAGS: u16 = 1;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
+/// Two attribute headers and the flags.
+const FILTER_LENGTH: usize = 12;
 
 /// The thread rests this many times as long as a sweep took, so churn cannot make it a hog.
 const REST_FACTOR: u32 = 4;
@@ -124,10 +125,7 @@ fn delete(sweep: &Sweep, family: Family, protocol: Protocol) -> io::Result<u64> 
         ConntrackAttribute::CtaTupleOrig(vec![Tuple::Proto(vec![ProtoTuple::Protocol(
             protocol.number().into(),
         )])]),
-        ConntrackAttribute::Other(DefaultNla::new(
-            CTA_FILTER | libc::NLA_F_NESTED as u16,
-            filter,
-        )),
+        ConntrackAttribute::Other(DefaultNla::new(CTA_FILTER, filter)),
     ]);
     let mut doomed = Vec::new();
     exchange(&socket, family, NLM_F_DUMP, list, |mut entry| {
@@ -214,6 +212,11 @@ fn exchange(
     request.finalize();
     let mut buffer = vec![0; request.buffer_len()];
     request.serialize(&mut buffer);
+    if flags == NLM_F_DUMP {
+        // The kernel insists on this flag, which the codec drops from attributes it does not know.
+        let filter = buffer.len() - FILTER_LENGTH;
+        NlaBuffer::new(&mut buffer[filter..]).set_nested_flag();
+    }
     socket.send(&buffer, 0)?;
 
     buffer.reserve(32 << 10);

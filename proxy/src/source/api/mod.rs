@@ -92,6 +92,13 @@ impl Api {
         })
     }
 
+    /// Counts this client's requests.
+    pub fn measured(mut self, metrics: &crate::telemetry::Metrics) -> Self {
+        let host = format!("{}:{}", self.server.0, self.server.1);
+        self.client = metrics.measure(self.client, host);
+        self
+    }
+
     pub fn client(&self) -> Client {
         self.client.clone()
     }
