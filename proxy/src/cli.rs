@@ -95,26 +95,6 @@ impl Cli {
         }
         Ok(config)
     }
-
-    /// Resolves once the `--config` file holds valid settings that differ from `running`.
-    ///
-    /// A ConfigMap reaches every node at once, so exiting for a broken edit would stop them all.
-    pub async fn config_replaced(&self, running: &Config) {
-        let Some(path) = running.file.as_ref().filter(|path| path.is_file()) else {
-            return std::future::pending().await;
-        };
-        loop {
-            let next_change = config::changed(path);
-            match self.config() {
-                Ok(config) if config != *running => return,
-                Ok(_) => {}
-                Err(error) => tracing::error!(
-                    "keeping the running settings, but the next start will fail: {error}"
-                ),
-            }
-            next_change.await;
-        }
-    }
 }
 
 /// Accepts what Kubernetes' flag parser does and clap does not: `--a_b` and `--version=raw`.

@@ -110,7 +110,12 @@ fn the_file_that_kubeadm_writes_is_enough(t: &Case) -> Result<()> {
 
 /// The file is replaced as the kubelet replaces a ConfigMap's, which kube-proxy does not notice.
 fn a_changed_file_ends_the_process_and_no_connection(t: &Case) -> Result<()> {
-    let (volume, original) = (t.directory().join("volume"), kubeadm_file(t)?);
+    let (volume, kubeconfig) = (t.directory().join("volume"), t.kubeconfig("portway")?);
+    let original = format!(
+        "{HEAD}clientConnection: {{kubeconfig: {kubeconfig}}}\nclusterCIDR: {CLUSTER_CIDR}\n\
+         oomScoreAdj: 0\nconntrack: {{maxPerCore: 0, udpTimeout: 0s}}\n\
+         iptables: {{masqueradeAll: false}}\n"
+    );
     let publish = |version: &str, content: &str| {
         fs::create_dir_all(volume.join(version))?;
         fs::write(volume.join(version).join("config.conf"), content)?;

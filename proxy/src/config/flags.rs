@@ -7,7 +7,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use super::settings::{self, Kind, Setting};
 
 /// The text of each flag that was given, by its setting's name.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Flags(pub(super) BTreeMap<&'static str, Vec<String>>);
 
 fn argument(setting: &Setting) -> Arg {

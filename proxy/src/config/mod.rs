@@ -15,8 +15,6 @@ mod watch;
 
 use std::{net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
-use ipnet::IpNet;
-
 pub use self::{file::write_defaults, flags::Flags, watch::changed};
 use crate::model::Policy;
 
@@ -31,12 +29,9 @@ pub struct Config {
     pub master: Option<String>,
     pub manifests: Vec<PathBuf>,
     pub sync_period: Duration,
-    pub min_sync_period: Duration,
     pub drain_timeout: Duration,
     pub node_port_range: RangeInclusive<u16>,
     pub steering_mark_bit: u8,
-    /// kube-proxy's `ipvs.excludeCIDRs`.
-    pub exclude_cidrs: Vec<IpNet>,
     pub servers: Servers,
     pub logging: Logging,
     pub host: Host,
@@ -44,6 +39,8 @@ pub struct Config {
     pub notices: Vec<String>,
     /// The settings in force as a KubeProxyConfiguration, for `/configz`.
     pub document: serde_json::Value,
+    /// Kept to read the file again.
+    flags: Flags,
 }
 
 /// The data path that was asked for.
@@ -109,12 +106,33 @@ pub enum Error {
 
 impl Config {
     pub fn load(flags: &Flags) -> Result<Self, Error> {
-        resolve::resolve(values::Values::gather(flags)?)
+        resolve::resolve(flags)
     }
 
     /// The packet mark that steers a packet to IPVS.
     pub fn steering_mark(&self) -> u32 {
         1 << self.steering_mark_bit
+    }
+
+    /// Resolves once the `--config` file holds valid settings that differ from these.
+    ///
+    /// A ConfigMap reaches every node at once, so exiting for a broken edit would stop them all.
+    pub async fn replaced(&self) {
+        // A pipe, as from `--config <(...)`, has no second reading.
+        let Some(path) = self.file.as_ref().filter(|path| path.is_file()) else {
+            return std::future::pending().await;
+        };
+        loop {
+            let next_change = changed(path);
+            match Self::load(&self.flags) {
+                Ok(config) if config != *self => return,
+                Ok(_) => {}
+                Err(error) => tracing::error!(
+                    "keeping the running settings, but the next start will fail: {error}"
+                ),
+            }
+            next_change.await;
+        }
     }
 
     /// Call once, after logging is set up.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use portway_ipvs::Timeouts;
 
 use super::{
-    Config, Error, Host, LogFormat, Logging, Mode, Servers, file,
+    Config, Error, Flags, Host, LogFormat, Logging, Mode, Servers, file,
     parse::{self, boolean, keyword, number, optional, seconds},
     values::{Source, Values},
 };
@@ -13,8 +13,8 @@ use crate::model::{Algorithm, DetectLocal, NodePortAddresses, Policy, Role};
 
 const COUNT_MAX: u32 = i32::MAX as u32;
 
-pub(super) fn resolve(mut values: Values) -> Result<Config, Error> {
-    let v = &mut values;
+pub(super) fn resolve(flags: &Flags) -> Result<Config, Error> {
+    let v = &mut Values::gather(flags)?;
     let modes = [
         ("", Mode::Auto),
         ("iptables", Mode::Auto),
@@ -31,18 +31,16 @@ pub(super) fn resolve(mut values: Values) -> Result<Config, Error> {
         master: v.get("master", any_text)?,
         manifests: v.manifests.clone(),
         sync_period: v.get(&of_mode(v, mode, "syncPeriod"), parse::period)?,
-        min_sync_period: v.get(&of_mode(v, mode, "minSyncPeriod"), parse::duration)?,
         drain_timeout: v.get("drain-timeout", parse::duration)?,
         node_port_range: v.get("service-node-port-range", parse::port_range)?,
         steering_mark_bit: steering_mark_bit(v, mode)?,
-        exclude_cidrs: v.get("ipvs.excludeCIDRs", parse::cidrs)?,
         servers: servers(v, bind_address.is_some_and(|address| address.is_ipv6()))?,
         logging: logging(v)?,
         host: host(v)?,
         notices: v.take_notices(),
         document: file::document(|setting| v.text(setting.name()).into()),
+        flags: flags.clone(),
     };
-    config.min_sync_period = config.min_sync_period.min(config.sync_period);
     let Servers {
         healthz, metrics, ..
     } = config.servers;
@@ -66,7 +64,7 @@ fn any_text<T: for<'a> From<&'a str>>(text: &str) -> Result<Option<T>, String> {
 fn of_mode(v: &Values, mode: Mode, field: &str) -> String {
     let iptables = format!("iptables.{field}");
     match (mode, field) {
-        (Mode::Ipvs, "syncPeriod" | "minSyncPeriod") => format!("ipvs.{field}"),
+        (Mode::Ipvs, "syncPeriod") => format!("ipvs.{field}"),
         // These flags, but for the bit, serve mode nftables too.
         (Mode::Nftables, _)
             if field == "masqueradeBit" || v.source(&iptables) != Some(Source::Flag) =>

@@ -13,20 +13,22 @@ const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProx
 /// As `kubeadm config print init-defaults` writes it.
 const KUBEADM: &str = include_str!("testdata/kubeadm.yaml");
 
+/// Forgets where the settings came from, so that results can be compared.
 fn flags(line: &str) -> Result<Config, Error> {
     Cli::try_parse_from(["portway"].into_iter().chain(line.split_whitespace()))
         .unwrap()
         .config()
+        .map(|config| Config {
+            file: None,
+            flags: Flags::default(),
+            ..config
+        })
 }
 
 fn whole_file(content: impl AsRef<[u8]>, line: &str) -> Result<Config, Error> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, content).unwrap();
-    let config = flags(&format!("--config {} {line}", file.path().display()))?;
-    Ok(Config {
-        file: None,
-        ..config
-    })
+    flags(&format!("--config {} {line}", file.path().display()))
 }
 
 fn file(fields: &str, line: &str) -> Result<Config, Error> {
@@ -42,13 +44,7 @@ fn defaults_are_kube_proxys() {
     let config = flags("").unwrap();
     assert_eq!(config.servers.healthz, address("0.0.0.0:10256"));
     assert_eq!(config.servers.metrics, address("127.0.0.1:10249"));
-    assert_eq!(
-        (
-            config.sync_period.as_secs(),
-            config.min_sync_period.as_secs()
-        ),
-        (30, 1)
-    );
+    assert_eq!(config.sync_period, Duration::from_secs(30));
     assert_eq!(
         (
             config.host.oom_score_adj,

@@ -17,13 +17,7 @@ pub fn changed(path: &Path) -> impl Future<Output = ()> + Send + use<> {
 
 fn changed_within(path: &Path, interval: Duration) -> impl Future<Output = ()> + Send + use<> {
     let path = path.to_owned();
-    // A pipe, as from `--config <(...)`, has no second reading.
-    let read = move || {
-        path.is_file()
-            .then(|| read_bytes(&path).ok())
-            .flatten()
-            .filter(|bytes| !bytes.is_empty())
-    };
+    let read = move || read_bytes(&path).ok().filter(|bytes| !bytes.is_empty());
     let original = read();
     async move {
         let mut previous = None;

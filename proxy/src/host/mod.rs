@@ -7,6 +7,7 @@ mod sysctls;
 use std::path::Path;
 
 use nix::unistd::{SysconfVar, sysconf};
+use portway_ipvs::Timeouts;
 use tokio::process::Command;
 
 pub use self::ipvs::connect_ipvs;
@@ -45,6 +46,10 @@ pub async fn tune(config: &Config, ipvs: Option<&mut portway_ipvs::Client>) -> b
     if let Some(client) = ipvs {
         ipvs::tune_sysctls(&mut sysctls, &config.host, config.policy.role);
         timeouts_set = ipvs::tune_timeouts(client, &config.host, config.policy.role).await;
+    } else if config.host.ipvs_timeouts != Timeouts::default()
+        || config.host.conn_reuse_mode.is_some()
+    {
+        tracing::warn!("ignoring the IPVS timeouts and reuse mode: IPVS is not in use");
     }
     timeouts_set && sysctls.all_set()
 }
