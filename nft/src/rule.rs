@@ -4,7 +4,7 @@ pub use nftables::{expr::MetaKey, stmt::NATFamily as Family, types::NfHook as Ho
 use nftables::{
     expr::{
         BinaryOperation, CT, CTDir, Fib, FibFlag, FibResult, Map, Meta, NamedExpression, Payload,
-        PayloadField, Prefix, Range, SetItem,
+        PayloadBase, PayloadField, PayloadRaw, Prefix, Range, SetItem,
     },
     stmt::{
         self, JumpTarget, Mangle, Match, NAT, NATFlag, Operator, Reject, RejectType, VerdictMap,
@@ -70,6 +70,15 @@ pub fn header(protocol: &'static str, field: &'static str) -> Expression {
             field: field.into(),
         },
     )))
+}
+
+/// `th dport`. nft 1.0.6 takes that name, in JSON, for a protocol that conflicts with `tcp`.
+pub fn destination_port() -> Expression {
+    named(NamedExpression::Payload(Payload::PayloadRaw(PayloadRaw {
+        base: PayloadBase::TH,
+        offset: 16,
+        len: 16,
+    })))
 }
 
 /// `meta key`

@@ -45,7 +45,7 @@ fn kubeadm_file(t: &Case) -> Result<String> {
         .context("kubeadm printed none")?
         .to_owned();
     let mode = match t.kind {
-        Kind::KubeProxyNftables => "nftables",
+        Kind::PortwayNftables | Kind::KubeProxyNftables => "nftables",
         Kind::KubeProxyIpvs => "ipvs",
         Kind::Portway | Kind::KubeProxyIptables => "",
     };

@@ -92,7 +92,7 @@ fn the_urls_have_kube_proxys_bodies(t: &Case) -> Result<()> {
     };
     let mode = match t.kind {
         Kind::Portway | Kind::KubeProxyIpvs => "ipvs",
-        Kind::KubeProxyNftables => "nftables",
+        Kind::PortwayNftables | Kind::KubeProxyNftables => "nftables",
         Kind::KubeProxyIptables => "iptables",
     };
     ensure!(get("/proxyMode")? == mode && get("/healthz")? == "ok");

@@ -137,7 +137,7 @@ impl Scenario {
         }
     }
 
-    /// Looks at IPVS itself.
+    /// Looks at IPVS itself, or starts a proxy that needs a kernel with it.
     pub fn ipvs_only(self) -> Self {
         Self {
             ipvs_only: true,
@@ -163,6 +163,6 @@ impl Scenario {
     }
 
     pub fn applies_to(&self, proxy: Kind) -> bool {
-        (proxy == Kind::Portway || !self.portway_only) && (proxy.uses_ipvs() || !self.ipvs_only)
+        (proxy.is_portway() || !self.portway_only) && (proxy.uses_ipvs() || !self.ipvs_only)
     }
 }

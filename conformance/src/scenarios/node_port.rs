@@ -82,7 +82,7 @@ fn cidrs_choose_the_addresses_of_their_own_family(t: &Case) -> Result<()> {
 fn addresses_may_come_and_go(t: &Case) -> Result<()> {
     // kube-proxy looks at addresses only when an object changes.
     let nudge = || {
-        if t.kind == Kind::Portway {
+        if t.kind.is_portway() {
             Ok(())
         } else {
             t.settle()

@@ -13,15 +13,21 @@ use crate::wait::eventually;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kind {
+    /// On the IPVS data path
     Portway,
+    PortwayNftables,
     KubeProxyNftables,
     KubeProxyIpvs,
     KubeProxyIptables,
 }
 
 impl Kind {
+    pub fn is_portway(self) -> bool {
+        matches!(self, Self::Portway | Self::PortwayNftables)
+    }
+
     pub fn program(self) -> &'static str {
-        if self == Self::Portway {
+        if self.is_portway() {
             "portway"
         } else {
             "kube-proxy"
@@ -38,6 +44,14 @@ impl Kind {
                 format!("--vip-cidrs={VIP_CIDR}"),
                 format!("--backend-cidrs={LAN}"),
             ],
+            Self::PortwayNftables => {
+                // As on the other path, so that a node can switch between the two.
+                let own = [
+                    "--proxy-mode=nftables",
+                    "--nodeport-addresses=0.0.0.0/0,::/0",
+                ];
+                [Self::Portway.flags(), own.map(str::to_owned).into()].concat()
+            }
             Self::KubeProxyNftables => vec!["--proxy-mode=nftables".to_owned()],
             Self::KubeProxyIpvs => vec!["--proxy-mode=ipvs".to_owned()],
             Self::KubeProxyIptables => vec!["--proxy-mode=iptables".to_owned()],

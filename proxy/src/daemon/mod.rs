@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
 use crate::{
-    config::{self, Config, Mode},
+    config::{Config, Mode},
     host, http,
     reconciler::{DataPath, Settings},
     telemetry::{Health, Metrics},
@@ -21,13 +21,6 @@ use crate::{
 
 /// Runs until told to stop. The rules stay in the kernel, for the next run to adopt.
 pub async fn run(config: Config) -> anyhow::Result<()> {
-    let changed = config.file.as_deref().map(config::changed);
-    let changed = async {
-        match changed {
-            Some(changed) => changed.await,
-            None => std::future::pending().await,
-        }
-    };
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
@@ -35,7 +28,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     config.log_notices();
     tokio::select! {
         outcome = serve(&config) => outcome,
-        () = changed => bail!("the configuration file has changed; exiting so as to start again with it"),
+        () = config.replaced() => bail!("the configuration file has changed; exiting so as to start again with it"),
         _ = futures::future::select(Box::pin(terminate.recv()), Box::pin(interrupt.recv())) => {
             info!("stopping; the rules stay in place");
             Ok(())
@@ -98,6 +91,10 @@ pub(crate) fn settings(config: &Config, path: DataPath) -> Settings {
 
 /// A client for IPVS if it is loaded. It is never loaded just to look for leftovers.
 pub(crate) async fn ipvs_if_loaded() -> Result<Option<Client>, Error> {
+    // Connecting would load it.
+    if !std::path::Path::new("/proc/net/ip_vs").exists() {
+        return Ok(None);
+    }
     match Client::connect().await {
         Err(Error::Unavailable) => Ok(None),
         connected => connected.map(Some),

@@ -56,7 +56,7 @@ impl Ip {
         vec![
             self.destination(),
             meta(MetaKey::L4proto),
-            header("th", "dport"),
+            destination_port(),
         ]
     }
 
@@ -302,7 +302,7 @@ impl Fixed<'_> {
             let backend = concat(
                 [
                     ip.original_front(),
-                    vec![ip.destination(), header("th", "dport")],
+                    vec![ip.destination(), destination_port()],
                 ]
                 .concat(),
             );
