@@ -39,6 +39,13 @@ pub enum Command {
     Cleanup(CleanupArgs),
     /// Publish dns-name annotations, and serve clusterset.local if asked to
     Controller(crate::controller::Args),
+    /// Print a shell's completion script
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page, portway(8)
+    Man,
 }
 
 #[derive(Clone, Debug, Args)]

@@ -35,6 +35,8 @@ fn run(cli: &Cli) -> anyhow::Result<()> {
             Some(Command::Plan(arguments)) => commands::plan(&arguments, config),
             Some(Command::Cleanup(arguments)) => commands::cleanup(&arguments, &config).await,
             Some(Command::Controller(arguments)) => controller::run(arguments, config).await,
+            Some(Command::Completions { shell }) => Ok(commands::completions(shell)?),
+            Some(Command::Man) => Ok(commands::man()?),
         }
     });
     runtime.shutdown_background();
