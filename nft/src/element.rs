@@ -157,7 +157,9 @@ fn decode(data: &[u8], fields: &[Field]) -> Option<Vec<Value>> {
             Field::Ipv4 => (Value::Address((*bytes.first_chunk::<4>()?).into()), 4),
             Field::Ipv6 => (Value::Address((*bytes.first_chunk::<16>()?).into()), 16),
             Field::Protocol => (Value::Protocol(*bytes.first()?), 4),
-            Field::Port => (Value::Port(u16::from_be_bytes(*bytes.first_chunk()?)), 4),
+            Field::Port | Field::PortOf(_) => {
+                (Value::Port(u16::from_be_bytes(*bytes.first_chunk()?)), 4)
+            }
             Field::Number => (Value::Number(u32::from_ne_bytes(*bytes.first_chunk()?)), 4),
             Field::Jump => return None,
         };

@@ -27,6 +27,9 @@ pub enum Field {
     Protocol,
     /// A transport port.
     Port,
+    /// A port of one protocol, such as `tcp`. A map with a [`Field::Number`] in its key needs this
+    /// in its value: nft 1.0.6 cannot add a rule for one that it reads back with `th dport` there.
+    PortOf(&'static str),
     /// A number as `numgen` and `jhash` give it; keys only.
     Number,
     /// A jump to a chain; values only.

@@ -3,9 +3,7 @@
 use std::fmt::Write;
 
 use nftables::{
-    schema::{
-        self, FlushObject, NfCmd, NfListObject, NfObject, Nftables, SetFlag, SetType, SetTypeValue,
-    },
+    schema::{self, FlushObject, NfCmd, NfListObject, NfObject, Nftables, SetType, SetTypeValue},
     types::{NfChainPolicy, NfFamily},
 };
 
@@ -15,10 +13,10 @@ use crate::{Chain, Field, Rules, Set, SetKind};
 fn is_typed(set: &Set) -> bool {
     !set.key.contains(&Field::Number)
         && !set.value.contains(&Field::Jump)
-        && !matches!(set.kind, SetKind::Learned { .. })
+        && set.kind == SetKind::Exact
 }
 
-/// The script in nft's own syntax: the sets that JSON cannot declare, and the source chains.
+/// The script in nft's own syntax, if JSON will not do: all the sets, and the source chains.
 pub(crate) fn source(table: &str, sets: &[&Set], chains: &[&Chain]) -> Option<String> {
     let chains: Vec<_> = (chains.iter())
         .filter_map(|chain| match &chain.rules {
@@ -62,17 +60,20 @@ fn definition(set: &Set) -> String {
     // older nft on the host may fail to read.
     let by_example = set.key.contains(&Field::Number);
     let join = |fields: &[Field]| {
-        let words = fields.iter().map(|field| match (field, by_example) {
-            (Field::Ipv4, false) => "ipv4_addr",
-            (Field::Ipv4, true) => "ip daddr",
-            (Field::Ipv6, false) => "ipv6_addr",
-            (Field::Ipv6, true) => "ip6 daddr",
-            (Field::Protocol, false) => "inet_proto",
-            (Field::Protocol, true) => "meta l4proto",
-            (Field::Port, false) => "inet_service",
-            (Field::Port, true) => "th dport",
-            (Field::Number, _) => "numgen random mod 1",
-            (Field::Jump, _) => "verdict",
+        let words = fields.iter().map(|field| {
+            String::from(match (field, by_example) {
+                (Field::Ipv4, false) => "ipv4_addr",
+                (Field::Ipv4, true) => "ip daddr",
+                (Field::Ipv6, false) => "ipv6_addr",
+                (Field::Ipv6, true) => "ip6 daddr",
+                (Field::Protocol, false) => "inet_proto",
+                (Field::Protocol, true) => "meta l4proto",
+                (Field::Port | Field::PortOf(_), false) => "inet_service",
+                (Field::PortOf(protocol), true) => return format!("{protocol} dport"),
+                (Field::Port, true) => "th dport",
+                (Field::Number, _) => "numgen random mod 1",
+                (Field::Jump, _) => "verdict",
+            })
         });
         words.collect::<Vec<_>>().join(" . ")
     };
@@ -109,15 +110,13 @@ pub(crate) fn json(table: &str, sets: &[&Set], chains: &[&Chain]) -> Nftables<'s
         name: table.clone(),
         handle: None,
     }))];
-    commands.extend(sets.iter().filter(|set| is_typed(set)).map(|set| {
+    commands.extend(sets.iter().map(|set| {
         let (table, name) = (table.clone(), set.name.clone());
-        let flags = (set.kind == SetKind::Ranges).then(|| [SetFlag::Interval].into());
         NfCmd::Add(if set.value.is_empty() {
             NfListObject::Set(Box::new(schema::Set {
                 family,
                 table,
                 name,
-                flags,
                 set_type: set_type(&set.key),
                 ..schema::Set::default()
             }))
@@ -126,7 +125,6 @@ pub(crate) fn json(table: &str, sets: &[&Set], chains: &[&Chain]) -> Nftables<'s
                 family,
                 table,
                 name,
-                flags,
                 set_type: set_type(&set.key),
                 map: set_type(&set.value),
                 ..schema::Map::default()
@@ -180,7 +178,7 @@ fn set_type(key: &[Field]) -> SetTypeValue<'static> {
             Field::Ipv4 => Some(SetType::Ipv4Addr),
             Field::Ipv6 => Some(SetType::Ipv6Addr),
             Field::Protocol => Some(SetType::InetProto),
-            Field::Port => Some(SetType::InetService),
+            Field::Port | Field::PortOf(_) => Some(SetType::InetService),
             Field::Number | Field::Jump => None,
         })
         .collect();

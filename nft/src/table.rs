@@ -77,7 +77,8 @@ impl Table {
             .any(|chain| matches!(chain.rules, Rules::Typed(_)));
         let json = typed || (source.is_none() && (dormant || flags.is_none() || !sets.is_empty()));
         if json {
-            let json = serde_json::to_vec(&script::json(name, &sets, &chains))
+            let sets = if source.is_some() { &[][..] } else { &sets };
+            let json = serde_json::to_vec(&script::json(name, sets, &chains))
                 .map_err(std::io::Error::from)?;
             program::run("nft", &["-j", "-f", "-"], &json, self.timeout).await?;
         }

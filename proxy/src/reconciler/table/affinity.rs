@@ -83,14 +83,16 @@ pub(super) fn forget(
     kernel: &mut impl Kernel,
     gone: &HashSet<(Socket, Target)>,
 ) -> Result<(), Error> {
-    for family in Family::ALL {
-        let gone: HashSet<_> = (gone.iter().filter(|(front, _)| front.family() == family))
-            .map(|(front, backend)| (prefix(*front), Some(*backend)))
-            .collect();
+    for (family, protocol) in super::routines::kinds_of_front() {
+        let gone: HashSet<_> = (gone
+            .iter()
+            .filter(|(front, _)| (front.family(), front.protocol) == (family, protocol)))
+        .map(|(front, backend)| (prefix(*front), Some(*backend)))
+        .collect();
         if gone.is_empty() {
             continue;
         }
-        let mut elements = kernel.elements(&SetId::Affinity.define(family))?;
+        let mut elements = kernel.elements(&SetId::Affinity(protocol).define(family))?;
         elements.retain(|element| {
             let front = element.key.split_last().map_or(&[][..], |(_, front)| front);
             gone.contains(&(front.to_vec(), decode_target(&element.value)))

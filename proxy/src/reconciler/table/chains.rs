@@ -248,7 +248,13 @@ impl Fixed<'_> {
 
     fn admit(&self) -> Vec<Rule> {
         let ranges = self.each(Part::Common, |ip| {
-            let client = concat([ip.front(), vec![ip.source()]].concat());
+            // With `meta l4proto` in a range's key, nft 1.0.6 emits a byte swap that kernels refuse.
+            let client = concat([
+                ip.destination(),
+                ct("protocol"),
+                destination_port(),
+                ip.source(),
+            ]);
             vec![vec![
                 ip.is_marked(Marker::Restricted),
                 is_not_in(client, ip.set(SetId::Allowed)),

@@ -10,7 +10,7 @@ use super::{
     sets::{Item, Part, SetId},
 };
 use crate::{
-    model::{DetectLocal, Family},
+    model::{DetectLocal, Family, Protocol},
     reconciler::{
         DataPath, Ranges, Settings,
         desired::{Entry, Routine},
@@ -21,14 +21,14 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Usage {
     parts: BTreeMap<Part, usize>,
-    routines: BTreeMap<(Family, Routine), usize>,
+    routines: BTreeMap<(Family, Protocol, Routine), usize>,
 }
 
 /// All that a layout is a function of, other than the settings.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Shape {
     parts: BTreeSet<Part>,
-    routines: BTreeSet<(Family, Routine)>,
+    routines: BTreeSet<(Family, Protocol, Routine)>,
     ranges: Option<Ranges>,
 }
 
@@ -36,8 +36,8 @@ impl Usage {
     pub fn count(&mut self, item: Item, by: isize) {
         let (set, family) = item.set();
         adjust(&mut self.parts, set.part(), by);
-        if let Item::Entry(_, Entry::Run(routine)) = item {
-            adjust(&mut self.routines, (family, routine), by);
+        if let Item::Entry(front, Entry::Run(routine)) = item {
+            adjust(&mut self.routines, (family, front.protocol, routine), by);
         }
     }
 
@@ -97,7 +97,7 @@ impl Shape {
         let mut chains: Vec<_> = self
             .routines
             .iter()
-            .map(|(family, it)| it.chain(*family))
+            .map(|(family, protocol, it)| it.chain(*family, *protocol))
             .collect();
         chains.extend(self.has(Part::Affinity).then(routines::recall));
         if fixed {

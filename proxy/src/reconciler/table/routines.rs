@@ -5,14 +5,13 @@ use portway_nft::Chain;
 
 use super::{affinity, sets::SetId};
 use crate::{
-    model::Family,
+    model::{Family, Protocol},
     reconciler::desired::{Clients, Draw, Routine},
 };
 
 /// The chain that sends a client to the backend it had before.
 pub(super) const RECALL: &str = "recall";
 
-const HAS_PORTS: &str = "meta l4proto { 6, 17, 132 }";
 /// A draw misses less than half the time. After this many, the first half of the slots is used,
 /// which skews shares by under 0.4%.
 const DRAWS: u32 = 8;
@@ -22,6 +21,18 @@ pub(super) fn header(family: Family) -> &'static str {
         Family::V4 => "ip",
         Family::V6 => "ip6",
     }
+}
+
+pub(super) fn transport(protocol: Protocol) -> &'static str {
+    match protocol {
+        Protocol::Tcp => "tcp",
+        Protocol::Udp => "udp",
+        Protocol::Sctp => "sctp",
+    }
+}
+
+pub(super) fn kinds_of_front() -> impl Iterator<Item = (Family, Protocol)> {
+    (Family::ALL.into_iter()).flat_map(|family| Protocol::ALL.map(|protocol| (family, protocol)))
 }
 
 impl Draw {
@@ -49,26 +60,26 @@ impl Draw {
 }
 
 impl Routine {
-    pub(super) fn name(self, family: Family) -> String {
-        let ip = header(family);
+    pub(super) fn name(self, family: Family, protocol: Protocol) -> String {
+        let kind = format!("{}_{}", header(family), transport(protocol));
         match self {
             Self::Pick {
                 clients: Clients::All,
                 draw,
                 bits,
-            } => format!("{ip}_pick_{}_{}", draw.name(), 1_u64 << bits),
+            } => format!("{kind}_pick_{}_{}", draw.name(), 1_u64 << bits),
             Self::Pick { draw, bits, .. } => {
-                format!("{ip}_inside_{}_{}", draw.name(), 1_u64 << bits)
+                format!("{kind}_inside_{}_{}", draw.name(), 1_u64 << bits)
             }
-            Self::Remember(seconds) => format!("{ip}_remember_{seconds}"),
-            Self::Limit(connections) => format!("{ip}_limit_{connections}"),
+            Self::Remember(seconds) => format!("{kind}_remember_{seconds}"),
+            Self::Limit(connections) => format!("{kind}_limit_{connections}"),
         }
     }
 
     pub(super) fn parse(name: &str) -> Option<Self> {
         let words: Vec<_> = name.split('_').collect();
         let number: u32 = words.last()?.parse().ok()?;
-        Some(match words[..] {
+        Some(match words.get(1..)?[..] {
             [_, "remember", _] => Self::Remember(number),
             [_, "limit", _] => Self::Limit(number),
             [_, clients, draw, _] => Self::Pick {
@@ -84,19 +95,20 @@ impl Routine {
         })
     }
 
-    pub(super) fn chain(self, family: Family) -> Chain {
+    pub(super) fn chain(self, family: Family, protocol: Protocol) -> Chain {
         let ip = header(family);
+        let is_protocol = format!("meta l4proto {}", protocol.number());
         let rules = match self {
             Self::Pick {
                 clients,
                 draw,
                 bits,
             } => {
-                let slots = SetId::Slots(clients).name(family);
+                let slots = SetId::Slots(clients, protocol).name(family);
                 let rule = |size: u64, attempt| {
                     let slot = draw.expression(ip, size, attempt);
                     format!(
-                        "{HAS_PORTS} dnat {ip} to {ip} daddr . meta l4proto . th dport . {slot} map @{slots}"
+                        "{is_protocol} dnat {ip} to {ip} daddr . meta l4proto . th dport . {slot} map @{slots}"
                     )
                 };
                 match 1 << bits {
@@ -111,10 +123,13 @@ impl Routine {
                 let front =
                     format!("ct original {ip} daddr . meta l4proto . ct original proto-dst");
                 let backend = format!("{ip} daddr . th dport");
-                let (members, map) = (SetId::Members.name(family), SetId::Affinity.name(family));
+                let (members, map) = (
+                    SetId::Members.name(family),
+                    SetId::Affinity(protocol).name(family),
+                );
                 let key = affinity::key(family, &front);
                 vec![format!(
-                    "{HAS_PORTS} {front} . {backend} @{members} update @{map} {{ {key} timeout {seconds}s : {backend} }}"
+                    "{is_protocol} {front} . {backend} @{members} update @{map} {{ {key} timeout {seconds}s : {backend} }}"
                 )]
             }
             Self::Limit(limit) => {
@@ -128,18 +143,19 @@ impl Routine {
                 )]
             }
         };
-        Chain::from_source(self.name(family), rules)
+        Chain::from_source(self.name(family, protocol), rules)
     }
 }
 
 pub(super) fn recall() -> Chain {
-    let rule = |family| {
+    let rule = |(family, protocol): (Family, Protocol)| {
         let ip = header(family);
         let key = affinity::key(family, &format!("{ip} daddr . meta l4proto . th dport"));
         format!(
-            "{HAS_PORTS} dnat {ip} to {key} map @{}",
-            SetId::Affinity.name(family)
+            "meta l4proto {} dnat {ip} to {key} map @{}",
+            protocol.number(),
+            SetId::Affinity(protocol).name(family)
         )
     };
-    Chain::from_source(RECALL.into(), Family::ALL.map(rule).into())
+    Chain::from_source(RECALL.into(), kinds_of_front().map(rule).collect())
 }

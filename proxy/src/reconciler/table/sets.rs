@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use portway_nft::{Element, Field, Set, SetKind, Value};
 
+use super::routines::transport;
 use crate::{
     model::{Family, Protocol, Socket},
     reconciler::desired::{Clients, Entry, Marker, Routine, Shared, Target},
@@ -17,7 +18,7 @@ pub(super) enum SetId {
     Allowed,
     Masquerade,
     Redirect(Clients),
-    Slots(Clients),
+    Slots(Clients, Protocol),
     Members,
     Pick(Clients),
     Remember,
@@ -27,7 +28,7 @@ pub(super) enum SetId {
     Hairpin,
     Lingering,
     Pods,
-    Affinity,
+    Affinity(Protocol),
     Counts,
 }
 
@@ -43,20 +44,20 @@ pub(super) enum Part {
 }
 
 macro_rules! sets {
-    ($($part:ident $name:literal $($id:ident)::+ $(($argument:path))?,)*) => {
+    ($($part:ident $name:literal $($id:ident)::+ $(($($argument:path),+))?,)*) => {
         impl SetId {
-            pub const ALL: &[Self] = &[$($($id)::+ $(($argument))?),*];
+            pub const ALL: &[Self] = &[$($($id)::+ $(($($argument),+))?),*];
 
             pub fn name(self, family: Family) -> &'static str {
                 match (self, family) {
-                    $(($($id)::+ $(($argument))?, Family::V4) => concat!($name, "4"),
-                    ($($id)::+ $(($argument))?, Family::V6) => concat!($name, "6"),)*
+                    $(($($id)::+ $(($($argument),+))?, Family::V4) => concat!($name, "4"),
+                    ($($id)::+ $(($($argument),+))?, Family::V6) => concat!($name, "6"),)*
                 }
             }
 
             pub fn part(self) -> Part {
                 match self {
-                    $($($id)::+ $(($argument))? => Part::$part,)*
+                    $($($id)::+ $(($($argument),+))? => Part::$part,)*
                 }
             }
         }
@@ -81,14 +82,20 @@ sets! {
     Ipvs "owned" Self::Owned,
     Ipvs "redirect" Self::Redirect(Clients::All),
     Ipvs "redirect_inside" Self::Redirect(Clients::Inside),
-    Dnat "slots" Self::Slots(Clients::All),
-    Dnat "slots_inside" Self::Slots(Clients::Inside),
+    Dnat "tcp_slots" Self::Slots(Clients::All, Protocol::Tcp),
+    Dnat "udp_slots" Self::Slots(Clients::All, Protocol::Udp),
+    Dnat "sctp_slots" Self::Slots(Clients::All, Protocol::Sctp),
+    Dnat "tcp_slots_inside" Self::Slots(Clients::Inside, Protocol::Tcp),
+    Dnat "udp_slots_inside" Self::Slots(Clients::Inside, Protocol::Udp),
+    Dnat "sctp_slots_inside" Self::Slots(Clients::Inside, Protocol::Sctp),
     Dnat "pick" Self::Pick(Clients::All),
     Dnat "pick_inside" Self::Pick(Clients::Inside),
     Affinity "sticky" Self::Marker(Marker::Sticky),
     Affinity "members" Self::Members,
     Affinity "remember" Self::Remember,
-    Affinity "affinity" Self::Affinity,
+    Affinity "tcp_affinity" Self::Affinity(Protocol::Tcp),
+    Affinity "udp_affinity" Self::Affinity(Protocol::Udp),
+    Affinity "sctp_affinity" Self::Affinity(Protocol::Sctp),
     Limits "limit" Self::Limit,
     Limits "counts" Self::Counts,
     PodInterfaces "pods" Self::Pods,
@@ -96,7 +103,7 @@ sets! {
 
 impl SetId {
     pub fn define(self, family: Family) -> Set {
-        use Field::{Jump, Number, Port, Protocol};
+        use Field::{Jump, Number, Port, PortOf, Protocol};
         let address = match family {
             Family::V4 => Field::Ipv4,
             Family::V6 => Field::Ipv6,
@@ -108,7 +115,11 @@ impl SetId {
             Self::Allowed => (front(&[address]), vec![], SetKind::Ranges),
             Self::Masquerade | Self::Members => (front(&[address, Port]), vec![], SetKind::Exact),
             Self::Redirect(_) => (front(&[]), vec![address, Port], SetKind::Exact),
-            Self::Slots(_) => (front(&[Number]), vec![address, Port], SetKind::Exact),
+            Self::Slots(_, protocol) => (
+                front(&[Number]),
+                vec![address, PortOf(transport(protocol))],
+                SetKind::Exact,
+            ),
             Self::Pick(_) | Self::Remember | Self::Limit => {
                 (front(&[]), vec![Jump], SetKind::Exact)
             }
@@ -116,13 +127,17 @@ impl SetId {
             Self::Hairpin => (vec![address, address], vec![], SetKind::Exact),
             Self::Pods => (vec![address], vec![], learned(65_535, Some(10))),
             Self::Counts => (front(&[Number]), vec![], learned(65_535, None)),
-            Self::Affinity => {
+            Self::Affinity(protocol) => {
                 let key = if family == Family::V4 {
                     front(&[address])
                 } else {
                     vec![Number; 3]
                 };
-                (key, vec![address, Port], learned(1 << 18, Some(10_800)))
+                (
+                    key,
+                    vec![address, PortOf(transport(protocol))],
+                    learned(1 << 18, Some(10_800)),
+                )
             }
         };
         Set {
@@ -134,7 +149,7 @@ impl SetId {
 
     /// Whether packets fill it, not we.
     pub fn is_learned(self) -> bool {
-        matches!(self, Self::Pods | Self::Affinity | Self::Counts)
+        matches!(self, Self::Pods | Self::Affinity(_) | Self::Counts)
     }
 }
 
@@ -148,7 +163,7 @@ pub(super) enum Item {
 impl Item {
     pub fn set(self) -> (SetId, Family) {
         match self {
-            Self::Entry(front, entry) => (entry.set(), front.family()),
+            Self::Entry(front, entry) => (entry.set(front.protocol), front.family()),
             Self::Shared(Shared::Owned(address)) => (SetId::Owned, Family::of(address)),
             Self::Shared(Shared::Sealed(address)) => (SetId::Sealed, Family::of(address)),
             Self::Shared(Shared::Hairpin(address)) => (SetId::Hairpin, Family::of(address)),
@@ -184,7 +199,9 @@ impl Item {
                         key.push(Value::Number(slot));
                         value.extend(target_values(it));
                     }
-                    Entry::Run(routine) => value.push(Value::Jump(routine.name(family))),
+                    Entry::Run(routine) => {
+                        value.push(Value::Jump(routine.name(family, front.protocol)))
+                    }
                 }
             }
         }
@@ -205,13 +222,13 @@ impl Item {
 }
 
 impl Entry {
-    pub(super) fn set(self) -> SetId {
+    fn set(self, protocol: Protocol) -> SetId {
         match self {
             Self::Marker(marker) => SetId::Marker(marker),
             Self::Allowed(_) => SetId::Allowed,
             Self::Masquerade(_) => SetId::Masquerade,
             Self::Redirect(clients, _) => SetId::Redirect(clients),
-            Self::Slot(clients, ..) => SetId::Slots(clients),
+            Self::Slot(clients, ..) => SetId::Slots(clients, protocol),
             Self::Member(_) => SetId::Members,
             Self::Run(Routine::Pick { clients, .. }) => SetId::Pick(clients),
             Self::Run(Routine::Remember(_)) => SetId::Remember,
@@ -229,7 +246,7 @@ impl Entry {
             (SetId::Masquerade, ..) => Self::Masquerade(decode_target(rest)?),
             (SetId::Members, ..) => Self::Member(decode_target(rest)?),
             (SetId::Redirect(clients), ..) => Self::Redirect(clients, decode_target(value)?),
-            (SetId::Slots(clients), [Value::Number(slot)], _) => {
+            (SetId::Slots(clients, _), [Value::Number(slot)], _) => {
                 Self::Slot(clients, *slot, decode_target(value)?)
             }
             (_, _, [Value::Jump(chain)]) => Self::Run(Routine::parse(chain)?),
