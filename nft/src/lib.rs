@@ -16,3 +16,8 @@ pub use error::Error;
 pub use layout::{Chain, Field, Layout, Rules, Set, SetKind};
 pub use monitor::{Monitor, ignore_sender};
 pub use table::Table;
+
+/// Reading nfnetlink answers, for callers that make requests of their own.
+pub mod wire {
+    pub use crate::netlink::{attributes, errno, find, messages, text};
+}

@@ -261,7 +261,8 @@ impl Connection {
     }
 }
 
-pub(crate) fn messages(mut bytes: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
+/// The messages of a datagram.
+pub fn messages(mut bytes: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
     std::iter::from_fn(move || {
         let length = NetlinkBuffer::new_checked(bytes).ok()?.length() as usize;
         let message = NetlinkBuffer::new(bytes.get(..length)?);
@@ -278,13 +279,15 @@ pub(crate) fn concerns(message: &NetlinkBuffer<&[u8]>, table: &str) -> bool {
     *family == FAMILY && find(attributes, TABLE_NAME).map(text) == Some(table)
 }
 
-fn errno(message: &NetlinkBuffer<&[u8]>) -> Option<Errno> {
+/// The error that a message reports, if any.
+pub fn errno(message: &NetlinkBuffer<&[u8]>) -> Option<Errno> {
     let code = i32::from_ne_bytes(*message.payload().first_chunk()?);
     let is_status = matches!(message.message_type(), NLMSG_ERROR | NLMSG_DONE);
     (is_status && code < 0).then(|| Errno::from_raw(code.saturating_neg()))
 }
 
-pub(crate) fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+/// The kind and value of each attribute.
+pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     NlasIterator::new(bytes)
         .map_while(Result::ok)
         .filter_map(|attribute| {
@@ -293,11 +296,13 @@ pub(crate) fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
         })
 }
 
-pub(crate) fn find(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
+/// The value of the first attribute of a kind.
+pub fn find(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
     attributes(bytes).find_map(|(kind, value)| (kind == wanted).then_some(value))
 }
 
-pub(crate) fn text(bytes: &[u8]) -> &str {
+/// A string attribute, without its terminator.
+pub fn text(bytes: &[u8]) -> &str {
     std::str::from_utf8(bytes)
         .unwrap_or_default()
         .trim_end_matches('\0')

@@ -37,6 +37,8 @@ pub enum Command {
     Plan(PlanArgs),
     /// Remove everything that portway put in this node's kernel, and nothing else
     Cleanup(CleanupArgs),
+    /// List what kube-proxy has on this node, which a takeover would remove; changes nothing
+    Leftovers,
     /// Publish dns-name annotations, and serve clusterset.local if asked to
     Controller(crate::controller::Args),
     /// Print a shell's completion script
@@ -75,6 +77,10 @@ pub struct CleanupArgs {
     /// List what would be removed and change nothing
     #[arg(long)]
     pub dry_run: bool,
+
+    /// Wait until portway has stopped and kube-proxy has synced, then drain for --drain-timeout
+    #[arg(long, conflicts_with = "dry_run")]
+    pub after_kube_proxy: bool,
 }
 
 impl Cli {

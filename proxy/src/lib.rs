@@ -17,4 +17,5 @@ pub mod probe;
 pub mod reconciler;
 pub mod resolver;
 pub mod source;
+pub mod takeover;
 pub mod telemetry;

@@ -34,6 +34,7 @@ fn run(cli: &Cli) -> anyhow::Result<()> {
             None => daemon::run(config).await,
             Some(Command::Plan(arguments)) => commands::plan(&arguments, config),
             Some(Command::Cleanup(arguments)) => commands::cleanup(&arguments, &config).await,
+            Some(Command::Leftovers) => commands::leftovers(&config).await,
             Some(Command::Controller(arguments)) => controller::run(arguments, config).await,
             Some(Command::Completions { shell }) => Ok(commands::completions(shell)?),
             Some(Command::Man) => Ok(commands::man()?),

@@ -15,8 +15,10 @@ pub struct ThisNode {
     pub api_servers: Vec<SocketAddr>,
     /// Families that the kernel has turned off.
     pub disabled_families: Vec<Family>,
-    /// Whether kube-proxy's IPVS mode has addresses bound here.
-    pub kube_proxy_ipvs: bool,
+    /// If we share IPVS with kube-proxy: the ranges in which it spares our virtual servers.
+    pub kube_proxy_ipvs: Option<Vec<IpNet>>,
+    /// The rules of a kube-proxy that we are replacing are still in the kernel.
+    pub kube_proxy_leftovers: bool,
 }
 
 impl Catalog {

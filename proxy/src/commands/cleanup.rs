@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use portway_nft::Table;
+use tokio::time::{sleep, timeout};
+use tracing::info;
 
 use super::output;
 use crate::{
@@ -12,13 +14,29 @@ use crate::{
     daemon,
     kernel::{Kernel, Linux, RouteKind, TABLE},
     reconciler::{DataPath, Ranges, Reconciler, Settings, TAG},
+    takeover::{KubeProxy, Lock},
     telemetry::Metrics,
 };
 
 /// Requests in flight can finish; connections that stay open are ended.
 const LONGEST_DRAIN: Duration = Duration::from_secs(2);
+/// Enough for a portway that has been told to stop.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const SYNC_POLL: Duration = Duration::from_millis(250);
 
 pub async fn cleanup(arguments: &CleanupArgs, config: &Config) -> anyhow::Result<()> {
+    let mut drain_timeout = config.drain_timeout;
+    let _lock = if arguments.dry_run {
+        None
+    } else if arguments.after_kube_proxy {
+        Some(lock_after_kube_proxy(config).await?)
+    } else {
+        drain_timeout = drain_timeout.min(LONGEST_DRAIN);
+        let lock = timeout(LOCK_PATIENCE, Lock::acquire()).await.ok();
+        Some(lock.context(
+            "portway is running on this node and would put everything back; stop it first",
+        )??)
+    };
     let mut kernel = Linux::open(daemon::ipvs_if_loaded().await?, Metrics::new())?;
     kernel.read_interfaces().await?;
     let mut table = Table::open(TABLE)?;
@@ -27,7 +45,6 @@ pub async fn cleanup(arguments: &CleanupArgs, config: &Config) -> anyhow::Result
         return Ok(output::print("nothing of portway's is on this node\n")?);
     }
     if !arguments.dry_run {
-        let drain_timeout = config.drain_timeout.min(LONGEST_DRAIN);
         let settings = Settings {
             drain_timeout,
             ..daemon::settings(config, DataPath::Nftables)
@@ -55,6 +72,24 @@ pub async fn cleanup(arguments: &CleanupArgs, config: &Config) -> anyhow::Result
             .map(|it| format!("{verb} {it}\n"))
             .collect::<String>(),
     )?)
+}
+
+/// Holds the lock only once kube-proxy serves, so that a portway can still come back until then.
+async fn lock_after_kube_proxy(config: &Config) -> anyhow::Result<Lock> {
+    let has_synced = async || match KubeProxy::find_answering(config).await {
+        Some(kube_proxy) => kube_proxy.has_synced().await,
+        None => false,
+    };
+    info!("waiting for kube-proxy's metrics port to show its first sync");
+    loop {
+        if has_synced().await {
+            let lock = Lock::acquire().await?;
+            if has_synced().await {
+                return Ok(lock);
+            }
+        }
+        sleep(SYNC_POLL).await;
+    }
 }
 
 async fn inventory(kernel: &mut Linux, table: &mut Table) -> anyhow::Result<Vec<String>> {

@@ -18,6 +18,8 @@ use std::{net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 pub use self::{file::write_defaults, flags::Flags, watch::changed};
 use crate::model::Policy;
 
+const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub policy: Policy,
@@ -30,6 +32,8 @@ pub struct Config {
     pub manifests: Vec<PathBuf>,
     pub sync_period: Duration,
     pub drain_timeout: Duration,
+    /// Where kube-proxy's IPVS mode is said to spare other programs' virtual servers.
+    pub excluded_cidrs: Vec<ipnet::IpNet>,
     pub node_port_range: RangeInclusive<u16>,
     pub steering_mark_bit: u8,
     pub servers: Servers,
@@ -107,6 +111,14 @@ pub enum Error {
 impl Config {
     pub fn load(flags: &Flags) -> Result<Self, Error> {
         resolve::resolve(flags)
+    }
+
+    /// False for a proxy that serves only its manifests.
+    pub fn uses_api(&self) -> bool {
+        self.manifests.is_empty()
+            || self.kubeconfig.is_some()
+            || self.master.is_some()
+            || std::path::Path::new(POD_TOKEN).exists()
     }
 
     /// The packet mark that steers a packet to IPVS.

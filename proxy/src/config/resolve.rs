@@ -32,6 +32,7 @@ pub(super) fn resolve(flags: &Flags) -> Result<Config, Error> {
         manifests: v.manifests.clone(),
         sync_period: v.get(&of_mode(v, mode, "syncPeriod"), parse::period)?,
         drain_timeout: v.get("drain-timeout", parse::duration)?,
+        excluded_cidrs: v.get("ipvs.excludeCIDRs", parse::cidrs)?,
         node_port_range: v.get("service-node-port-range", parse::port_range)?,
         steering_mark_bit: steering_mark_bit(v, mode)?,
         servers: servers(v, bind_address.is_some_and(|address| address.is_ipv6()))?,

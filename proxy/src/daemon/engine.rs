@@ -21,6 +21,7 @@ use crate::{
     kernel::{Linux, News, Notifications},
     model::{Kind, Object, ServiceKey, Update},
     reconciler::{DataPath, Ranges, Reconciler, Repairs, Report, Settings},
+    takeover::Neighbour,
     telemetry::{Health, Metrics},
 };
 
@@ -36,6 +37,7 @@ pub(super) struct Engine {
     pub catalog: Catalog,
     pub reconciler: Reconciler<Linux>,
     pub handles: Handles,
+    pub neighbour: Neighbour,
     pub health: Health,
     pub health_checks: HealthCheckPorts,
     pub gauges: Gauges,
@@ -60,6 +62,7 @@ impl Engine {
         settings: Settings,
         ipvs: Option<portway_ipvs::Client>,
         handles: Handles,
+        neighbour: Neighbour,
         health: Health,
         metrics: Metrics,
     ) -> anyhow::Result<Self> {
@@ -77,6 +80,7 @@ impl Engine {
             reconciler: Reconciler::new(kernel, settings, ranges).await?,
             catalog,
             handles,
+            neighbour,
             health_checks: HealthCheckPorts::new(health.clone()),
             health,
             gauges: Gauges::new(metrics),
@@ -110,6 +114,10 @@ impl Engine {
                     self.news |= news?;
                     self.pacing.request(Duration::ZERO);
                     continue;
+                }
+                () = self.neighbour.changed() => {
+                    self.news = News::EVERYTHING;
+                    self.resync(&mut report).await;
                 }
                 () = self.pacing.next() => self.resync(&mut report).await,
                 _ = upkeep.tick() => self.tend(&mut report).await,
@@ -183,15 +191,17 @@ impl Engine {
     }
 
     fn describe_this_node(&mut self) {
+        let situation = self.neighbour.situation();
+        self.reconciler.inheritance = situation.fronts.clone();
         let interfaces = self.reconciler.kernel().interfaces();
+        // A translation comes before IPVS, so the nftables path has no quarrel with that mode.
+        let shares_ipvs = self.path == DataPath::Ipvs && !interfaces.bound_by_kube_proxy.is_empty();
         self.catalog.set_this_node(ThisNode {
             addresses: interfaces.addresses.clone(),
             api_servers: self.api_servers.clone(),
             disabled_families: interfaces.disabled_families.clone(),
-            // A translation comes before IPVS, so the nftables path can claim from it too.
-            kube_proxy_ipvs: self.path == DataPath::Ipvs
-                && self.catalog.policy().role == crate::model::Role::Companion
-                && !interfaces.bound_by_kube_proxy.is_empty(),
+            kube_proxy_ipvs: situation.excluded.clone().filter(|_| shares_ipvs),
+            kube_proxy_leftovers: situation.has_leftovers,
         });
     }
 
@@ -248,6 +258,9 @@ impl Engine {
         }
         if report.failures == 0 {
             self.pacing.succeeded();
+            if self.caught_up && report.restage.is_empty() {
+                self.neighbour.all_programmed();
+            }
         } else {
             // What failed may have failed because the kernel is not as we think.
             self.news = News::EVERYTHING;

@@ -2,7 +2,6 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    path::Path,
     time::Duration,
 };
 
@@ -27,7 +26,6 @@ const KINDS: [Kind; 5] = [
     Kind::ServiceImport,
     Kind::ServiceCidr,
 ];
-const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 /// Past this many, the watches wait for the engine.
 const QUEUED_UPDATES: usize = 1024;
 const API_ADDRESS_REFRESH: Duration = Duration::from_secs(60);
@@ -61,10 +59,8 @@ pub(super) async fn start(config: &Config, metrics: &Metrics) -> anyhow::Result<
             send_update.clone(),
         ));
     }
-    let has_credentials =
-        config.kubeconfig.is_some() || config.master.is_some() || Path::new(POD_TOKEN).exists();
     let mut api = None;
-    if has_credentials || !has_manifests {
+    if config.uses_api() {
         let configured = Api::configure(config.kubeconfig.as_deref(), config.master.as_deref())
             .await?
             .measured(metrics);

@@ -16,6 +16,7 @@ use crate::{
     config::{Config, Mode},
     host, http,
     reconciler::{DataPath, Settings},
+    takeover::{Lock, Neighbour},
     telemetry::{Health, Metrics},
 };
 
@@ -54,6 +55,8 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         path = path.name(),
         "starting"
     );
+    let _lock = Lock::acquire().await?;
+    let neighbour = Neighbour::meet(config, path).await;
     let (health, metrics) = (Health::new(config.sync_period), Metrics::new());
     let (inputs, outputs) = inputs::start(config, &metrics).await?;
     let servers = tokio::spawn(http::serve(
@@ -68,6 +71,7 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         settings(config, path),
         ipvs,
         outputs,
+        neighbour,
         health,
         metrics,
     );

@@ -55,7 +55,9 @@ impl Engine {
         }
         self.stop(ended);
         self.caught_up |= listed;
-        let pruned = self.handles.listing.may_prune() && self.reconciler.prune();
+        let pruned = self.handles.listing.may_prune()
+            && !self.awaits_kube_proxy()
+            && self.reconciler.prune();
         if pruned || keys.is_empty() {
             self.reconciler.commit(report).await;
         }
@@ -78,6 +80,12 @@ impl Engine {
         }
         // What is left changed nothing, as when only a slice's timestamp moves.
         self.triggers.clear();
+    }
+
+    /// Whether pruning would hand a Service to a kube-proxy that is not ready for it.
+    fn awaits_kube_proxy(&self) -> bool {
+        self.neighbour.situation().starting
+            && (self.reconciler.orphans()).any(|front| self.catalog.service_at(front).is_some())
     }
 
     fn is_urgent(&self, key: &ServiceKey) -> bool {

@@ -4,9 +4,20 @@ use std::{collections::HashSet, net::IpAddr};
 
 use anyhow::Context;
 use futures::TryStreamExt;
-use rtnetlink::packet_route::address::AddressAttribute;
+use nix::errno::Errno;
+use rtnetlink::{
+    LinkUnspec,
+    packet_route::{
+        AddressFamily,
+        address::{AddressAttribute, AddressMessage},
+        link::LinkAttribute,
+    },
+};
 
-use super::Routing;
+use super::{
+    Routing,
+    routing::{LINK, OURS, allow},
+};
 use crate::model::{Family, special_purpose};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -48,6 +59,41 @@ impl Routing {
             .disabled_families
             .extend((!has_ipv6()).then_some(Family::V6));
         Ok(interfaces)
+    }
+
+    /// Takes Service addresses off kube-proxy's link.
+    pub async fn unbind(&self, addresses: &[IpAddr]) -> anyhow::Result<()> {
+        let Some(link) = self.link().await? else {
+            return Ok(());
+        };
+        for &address in addresses {
+            let mut message = AddressMessage::default();
+            message.header.index = link.header.index;
+            (message.header.family, message.header.prefix_len) = match address {
+                IpAddr::V4(_) => (AddressFamily::Inet, 32),
+                IpAddr::V6(_) => (AddressFamily::Inet6, 128),
+            };
+            message.attributes.push(AddressAttribute::Local(address));
+            let deleted = self.handle.address().del(message).execute().await;
+            allow(Errno::EADDRNOTAVAIL, deleted)
+                .with_context(|| format!("cannot take {address} off {LINK}"))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the link that kube-proxy left ours, or deletes it if we need none.
+    pub async fn inherit_link(&self, needed: bool) -> anyhow::Result<()> {
+        let Some(index) = self.link().await?.map(|link| link.header.index) else {
+            return Ok(());
+        };
+        let result = if needed {
+            let mut link = LinkUnspec::new_with_index(index).build();
+            link.attributes.push(LinkAttribute::Group(OURS.into()));
+            self.handle.link().set(link).execute().await
+        } else {
+            self.handle.link().del(index).execute().await
+        };
+        allow(Errno::ENODEV, result).with_context(|| format!("cannot change the link {LINK}"))
     }
 }
 

@@ -3,6 +3,7 @@
 mod conntrack;
 mod interfaces;
 mod linux;
+pub mod nfnetlink;
 mod notifications;
 mod routing;
 

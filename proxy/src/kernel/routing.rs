@@ -323,7 +323,7 @@ fn is(error: &Error, errno: Errno) -> bool {
     matches!(error, Error::NetlinkError(message) if message.raw_code() == -(errno as i32))
 }
 
-fn allow<T: Default>(errno: Errno, result: Result<T, Error>) -> Result<T, Error> {
+pub(super) fn allow<T: Default>(errno: Errno, result: Result<T, Error>) -> Result<T, Error> {
     result.or_else(|error| {
         if is(&error, errno) {
             Ok(T::default())

@@ -99,6 +99,7 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        self.check_exclusion(service);
         let [local_v4, local_v6] = local.map(|it| it.map(|ready| ready.len() as u32));
         self.plan.health_check = (service.health_check_port)
             .filter(|_| !self.kube_proxy_serves(service) && !self.plan.ports.is_empty())

@@ -1,11 +1,24 @@
 //! Which Services this node serves, and what the kube-proxy beside a companion does with them.
 
+use std::collections::BTreeSet;
+
+use ipnet::IpNet;
+
 use super::{Planner, Subject, settings::Settings};
+use crate::catalog::ClaimKind;
 use crate::model::{
-    BackendsMode, Family, Kind, Origin, Protocol, ProxyName, Reason, Role, Service, TrafficPolicy,
+    BackendsMode, Family, Kind, Origin, Protocol, ProxyName, Reason, Role, Service, Socket,
+    TrafficPolicy,
 };
 
 const LABEL: &str = "service.kubernetes.io/service-proxy-name";
+
+/// Whether kube-proxy would serve it.
+fn is_kube_proxys(service: &Service) -> bool {
+    service.proxy_name == ProxyName::Unset
+        && service.key.kind == Kind::Service
+        && service.key.origin == Origin::Api
+}
 
 impl<'a> Planner<'a> {
     pub(super) fn serves(&mut self, service: &Service, settings: Settings<'_>) -> bool {
@@ -25,30 +38,66 @@ impl<'a> Planner<'a> {
 
     /// Whether a kube-proxy on this node has rules for the Service too.
     pub(super) fn kube_proxy_serves(&self, service: &Service) -> bool {
-        self.catalog.policy().role == Role::Companion
-            && service.proxy_name == ProxyName::Unset
-            && service.key.kind == Kind::Service
-            && service.key.origin == Origin::Api
+        self.catalog.policy().role == Role::Companion && is_kube_proxys(service)
     }
 
     /// Whether kube-proxy's IPVS mode has the virtual servers of all fronts but the `vip`.
     pub(super) fn kube_proxy_keeps_fronts(&mut self, service: &Service) -> bool {
         let keeps = self.kube_proxy_serves(service)
-            && self.catalog.this_node().kube_proxy_ipvs
+            && self.catalog.this_node().kube_proxy_ipvs.is_some()
             && !service.cluster_ips.is_empty();
         if keeps {
             let message = format!(
                 "beside kube-proxy's IPVS mode, annotations apply only to portway.dev/vip; to claim the other addresses add the label {LABEL}=portway and put them in kube-proxy's ipvs.excludeCIDRs"
             );
             self.warn(Reason::IneffectiveAnnotation, message);
+            self.cede(service);
         }
         keeps
+    }
+
+    fn cede(&mut self, service: &Service) {
+        let node = &self.catalog.this_node().addresses;
+        for port in &service.ports {
+            let own = ClaimKind::addresses_of(service).filter(|(_, kind)| *kind != ClaimKind::Vip);
+            let node_ports =
+                (port.node_port.iter()).flat_map(|it| node.iter().map(|ip| (*ip, *it)));
+            let fronts = own.map(|(ip, _)| (ip, port.port)).chain(node_ports);
+            (self.plan.ceded).extend(fronts.map(|(ip, it)| Socket::new(ip, it, port.protocol)));
+        }
+    }
+
+    /// kube-proxy's IPVS mode deletes the virtual servers that it neither wants nor excludes.
+    pub(super) fn check_exclusion(&mut self, service: &Service) {
+        let Some(excluded) = &self.catalog.this_node().kube_proxy_ipvs else {
+            return;
+        };
+        let fronts = self.plan.ports.iter().flat_map(|port| &port.fronts);
+        let missing: BTreeSet<_> = fronts
+            .filter(|front| !(excluded.iter()).any(|it| it.contains(&front.socket.address)))
+            .map(|front| match front.kind {
+                // Every node must word it alike, or each would make an Event of its own.
+                ClaimKind::NodePort => "the nodes' addresses".to_owned(),
+                _ => IpNet::from(front.socket.address).to_string(),
+            })
+            .collect();
+        self.plan.contested = !missing.is_empty();
+        // A takeover that waits for kube-proxy has said so once, for all Services.
+        if self.plan.contested && !self.catalog.this_node().kube_proxy_leftovers {
+            let message = format!(
+                "kube-proxy's IPVS mode would delete the virtual servers of this {}, so nftables balances it instead; to use IPVS, add {} to kube-proxy's ipvs.excludeCIDRs (--ipvs-exclude-cidrs)",
+                service.key.kind,
+                Vec::from_iter(missing).join(", ")
+            );
+            self.warn(Reason::AddressConflict, message);
+        }
     }
 
     /// Whether kube-proxy finds no backend under a policy, and so rejects or drops the front.
     pub(super) fn kube_proxy_blocks(&self, subject: Subject<'a>, policy: TrafficPolicy) -> bool {
         let Subject { service, port, .. } = subject;
-        if !self.kube_proxy_serves(service) {
+        let left_rules = self.catalog.this_node().kube_proxy_leftovers && is_kube_proxys(service);
+        if !self.kube_proxy_serves(service) && !left_rules {
             return false;
         }
         let node = &self.catalog.policy().node_name;

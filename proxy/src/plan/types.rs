@@ -14,6 +14,10 @@ use crate::{
 pub struct ServicePlan {
     pub ports: Vec<PortPlan>,
     pub health_check: Option<HealthCheck>,
+    /// kube-proxy would delete virtual servers on its fronts, so it must do without.
+    pub contested: bool,
+    /// Fronts whose virtual servers are kube-proxy's, even if we made them.
+    pub ceded: Vec<Socket>,
     pub warnings: Vec<Warning>,
     pub dependencies: Vec<Dependency>,
 }

@@ -12,7 +12,12 @@ mod settings;
 mod table;
 mod upkeep;
 
-use std::{collections::HashMap, net::SocketAddr, time::Instant};
+use std::{
+    collections::{HashMap, HashSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Instant,
+};
 
 pub use report::{Repairs, Report};
 pub use servers::{TAG, front_of, service_id};
@@ -37,6 +42,8 @@ pub struct Reconciler<K> {
     lingering: HashMap<Socket, (Shared, Route)>,
     /// Fronts that are not served because another program has their virtual server.
     waiting: HashMap<Socket, ServiceKey>,
+    /// Fronts whose virtual servers a stopped kube-proxy left.
+    pub inheritance: Arc<HashSet<Socket>>,
     limits: HashMap<ServiceKey, Vec<Limit>>,
     table: table::Table,
     routes: ledger::Ledger<Route>,
@@ -87,6 +94,7 @@ impl<K: Kernel> Reconciler<K> {
                 .collect(),
             lingering: HashMap::new(),
             waiting: HashMap::new(),
+            inheritance: Arc::default(),
             limits: HashMap::new(),
             table,
             routes,
@@ -107,7 +115,12 @@ impl<K: Kernel> Reconciler<K> {
 
     /// Makes a plan the desired state of its Service, and returns what this node cannot do of it.
     pub fn stage(&mut self, key: &ServiceKey, plan: &ServicePlan) -> Vec<Warning> {
-        let balancer: &dyn Balancer = match self.settings.path {
+        let path = if plan.contested {
+            DataPath::Nftables
+        } else {
+            self.settings.path
+        };
+        let balancer: &dyn Balancer = match path {
             DataPath::Nftables => &Dnat { table: &self.table },
             DataPath::Ipvs => &Ipvs {
                 plan,
@@ -138,9 +151,7 @@ impl<K: Kernel> Reconciler<K> {
                     warnings.push(Warning::new(Reason::AddressConflict, message));
                 }
             }
-            let limit = port
-                .max_connections
-                .filter(|_| self.settings.path == DataPath::Ipvs);
+            let limit = port.max_connections.filter(|_| path == DataPath::Ipvs);
             limits.extend(limit.map(|connections| Limit {
                 connections,
                 fronts: held[first..].to_vec(),
@@ -155,6 +166,9 @@ impl<K: Kernel> Reconciler<K> {
                 .get(&front)
                 .is_some_and(|it| it.owner.as_ref() == Some(key));
             if still_its && held.binary_search(&front).is_err() {
+                if plan.ceded.contains(&front) {
+                    self.servers.cede(front);
+                }
                 self.hold(front, None, Desired::default());
             }
         }
@@ -174,17 +188,20 @@ impl<K: Kernel> Reconciler<K> {
         if std::mem::replace(&mut self.pruned, true) {
             return false;
         }
-        let orphans = self
-            .fronts
-            .iter()
-            .filter(|(_, holding)| holding.owner.is_none());
-        for front in orphans.map(|(front, _)| *front).collect::<Vec<_>>() {
+        self.servers.cede_untagged();
+        for front in self.orphans().collect::<Vec<_>>() {
             self.hold(front, None, Desired::default());
         }
         self.retire_unwanted_servers();
         self.table.shared.release_adopted();
         self.routes.release_adopted();
         true
+    }
+
+    /// The fronts that an earlier run left and no Service has been staged for.
+    pub fn orphans(&self) -> impl Iterator<Item = Socket> {
+        let unowned = self.fronts.iter().filter(|(_, it)| it.owner.is_none());
+        unowned.map(|(front, _)| *front)
     }
 
     fn retire_unwanted_servers(&mut self) {
@@ -208,6 +225,7 @@ impl<K: Kernel> Reconciler<K> {
         // Our table from an earlier run names it, or kube-proxy bound its address for a Service.
         spec.adoptable |= self.fronts.get(&front).is_some_and(|it| it.owner.is_none())
             || self.servers.is_adopting(front)
+            || self.inheritance.contains(&front)
             || self.kernel.is_bound_by_kube_proxy(front.address);
         spec.adoptable
     }

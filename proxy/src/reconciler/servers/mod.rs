@@ -27,6 +27,8 @@ pub(super) struct Servers {
     draining: HashMap<Socket, drain::Drain>,
     /// Fronts where another program has a virtual server.
     foreign: HashSet<Socket>,
+    /// Those of them that still have our tag, until kube-proxy clears it.
+    ceded: HashSet<Socket>,
     /// Fronts to stage again: another program has or has given up their server, or their scheduler
     /// is missing.
     pub disturbed: Vec<Socket>,
@@ -75,6 +77,7 @@ impl Servers {
         let changed = match spec {
             Some(spec) if self.wanted.get(&front) == Some(&spec) => false,
             Some(spec) => {
+                self.ceded.remove(&front);
                 self.wanted.insert(front, spec);
                 true
             }
@@ -82,6 +85,25 @@ impl Servers {
         };
         if changed {
             self.pending.insert(front);
+        }
+    }
+
+    /// Leaves a virtual server to kube-proxy as it is. kube-proxy would not undo a drain.
+    pub fn cede(&mut self, front: Socket) {
+        self.wanted.remove(&front);
+        self.draining.remove(&front);
+        if self.actual.remove(&front).is_some() {
+            self.foreign.insert(front);
+            self.ceded.insert(front);
+        }
+    }
+
+    /// Cedes those of an earlier run that kube-proxy has since rewritten as its own.
+    pub fn cede_untagged(&mut self) {
+        for front in self.unwanted() {
+            if (self.actual.get(&front)).is_some_and(|it| !it.service.flags.contains(TAG)) {
+                self.cede(front);
+            }
         }
     }
 

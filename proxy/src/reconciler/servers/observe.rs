@@ -17,8 +17,11 @@ impl Servers {
         let listed: HashMap<Socket, VirtualServer> = (kernel.virtual_servers().await?.into_iter())
             .filter_map(|entry| Some((front_of(entry.service.id)?, entry.service)))
             .collect();
-        let is_ours =
-            |front: &Socket| self.actual.contains_key(front) || listed[front].flags.contains(TAG);
+        let is_tagged = |front: &Socket| listed.get(front).is_some_and(|it| it.flags.contains(TAG));
+        self.ceded.retain(is_tagged);
+        let is_ours = |front: &Socket| {
+            self.actual.contains_key(front) || is_tagged(front) && !self.ceded.contains(front)
+        };
         let foreign: HashSet<_> = listed
             .keys()
             .filter(|front| !is_ours(front))
