@@ -9,10 +9,11 @@ use anyhow::{Context, Result};
 use crate::lab::checkout;
 use crate::net::{CLUSTER_CIDR, LAN, Network, Node, VIP_CIDR};
 use crate::traffic::{Dial, Front};
+use crate::world::Kind;
 
 const MANIFEST: &str = "examples/demo.yaml";
 
-pub fn run(logs: &Path, out: &mut dyn Write) -> Result<()> {
+pub fn run(kind: Kind, logs: &Path, out: &mut dyn Write) -> Result<()> {
     let network = Network::new()?;
     let (node, pod) = (network.node(Node::A), network.pod(Node::A)?);
     // The addresses that the manifest names.
@@ -29,9 +30,15 @@ pub fn run(logs: &Path, out: &mut dyn Write) -> Result<()> {
         std::fs::read_to_string(checkout(MANIFEST))?
     )?;
     let cluster_cidr = format!("--cluster-cidr={}", CLUSTER_CIDR.v4);
+    let mode = if kind.uses_ipvs() {
+        "--proxy-mode=ipvs"
+    } else {
+        "--proxy-mode=nftables"
+    };
     let flags = [
         "--manifests",
         MANIFEST,
+        mode,
         &cluster_cidr,
         "--conntrack-max-per-core=0",
         "--oom-score-adj=0",
@@ -58,6 +65,11 @@ pub fn run(logs: &Path, out: &mut dyn Write) -> Result<()> {
             reply.source.ip()
         )?;
     }
-    write!(out, "\n$ ipvsadm -Ln\n{}", node.run(&["ipvsadm", "-Ln"])?)?;
+    let listing = if kind.uses_ipvs() {
+        "ipvsadm -Ln"
+    } else {
+        "nft list map inet portway tcp_slots4"
+    };
+    write!(out, "\n$ {listing}\n{}", node.sh(listing)?)?;
     Ok(())
 }

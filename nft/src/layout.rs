@@ -7,6 +7,8 @@ use nftables::{
     types::{NfChainType, NfHook},
 };
 
+use crate::Record;
+
 /// What a table should consist of.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layout {
@@ -96,6 +98,8 @@ pub enum Rules {
     /// In nft's own syntax, for what its JSON cannot say. Never put a user's text here. These
     /// chains are written just before the typed ones, so they cannot jump to one or have a hook.
     Source(Vec<String>),
+    /// Written last, so only a map's element can jump to it.
+    Record(Record),
 }
 
 impl Chain {
@@ -105,15 +109,6 @@ impl Chain {
             name: name.into(),
             hook: None,
             rules: Rules::Typed(rules.into_iter().collect()),
-        }
-    }
-
-    /// A chain that others jump to, in nft's own syntax.
-    pub fn from_source(name: String, rules: Vec<String>) -> Self {
-        Self {
-            name,
-            hook: None,
-            rules: Rules::Source(rules),
         }
     }
 
@@ -134,6 +129,7 @@ impl Chain {
     pub(crate) fn fingerprints(&self) -> Vec<String> {
         match &self.rules {
             Rules::Source(rules) => rules.iter().map(|rule| digest(rule.as_bytes())).collect(),
+            Rules::Record(record) => vec![digest(format!("{record:?}").as_bytes())],
             Rules::Typed(rules) => (rules.iter())
                 .map(|rule| digest(&serde_json::to_vec(rule).unwrap_or_default()))
                 .collect(),

@@ -7,6 +7,7 @@ mod layout;
 mod monitor;
 mod netlink;
 mod program;
+mod record;
 pub mod rule;
 mod script;
 mod table;
@@ -15,6 +16,7 @@ pub use element::{Change, Element, Value};
 pub use error::Error;
 pub use layout::{Chain, Field, Layout, Rules, Set, SetKind};
 pub use monitor::{Monitor, ignore_sender};
+pub use record::Record;
 pub use table::Table;
 
 /// Reading nfnetlink answers, for callers that make requests of their own.

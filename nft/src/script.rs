@@ -21,7 +21,7 @@ pub(crate) fn source(table: &str, sets: &[&Set], chains: &[&Chain]) -> Option<St
     let chains: Vec<_> = (chains.iter())
         .filter_map(|chain| match &chain.rules {
             Rules::Source(rules) => Some((chain, rules)),
-            Rules::Typed(_) => None,
+            Rules::Typed(_) | Rules::Record(_) => None,
         })
         .collect();
     if chains.is_empty() && sets.iter().all(|set| is_typed(set)) {

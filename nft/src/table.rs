@@ -6,7 +6,7 @@ use netlink_packet_core::NLM_F_CREATE;
 use nix::libc::{
     NF_ACCEPT, NFT_MSG_DELCHAIN, NFT_MSG_DELRULE, NFT_MSG_DELSET, NFT_MSG_DELSETELEM,
     NFT_MSG_DELTABLE, NFT_MSG_GETCHAIN, NFT_MSG_GETRULE, NFT_MSG_GETSET, NFT_MSG_GETSETELEM,
-    NFT_MSG_GETTABLE, NFT_MSG_NEWSETELEM,
+    NFT_MSG_GETTABLE, NFT_MSG_NEWCHAIN, NFT_MSG_NEWRULE, NFT_MSG_NEWSETELEM,
 };
 
 use crate::{
@@ -21,6 +21,7 @@ const TABLE_DORMANT: u32 = 1;
 const CHAIN_NAME: u16 = 3;
 const CHAIN_POLICY: u16 = 5;
 const RULE_CHAIN: u16 = 2;
+const RULE_EXPRESSIONS: u16 = 4;
 const RULE_USERDATA: u16 = 7;
 const SET_NAME: u16 = 2;
 const LIST_ELEMENTS: u16 = 3;
@@ -82,7 +83,34 @@ impl Table {
                 .map_err(std::io::Error::from)?;
             program::run("nft", &["-j", "-f", "-"], &json, self.timeout).await?;
         }
-        Ok(json || source.is_some())
+        self.write_records(&chains)?;
+        Ok(json || source.is_some() || !chains.is_empty())
+    }
+
+    fn write_records(&mut self, chains: &[&Chain]) -> Result<(), Error> {
+        let mut batch = self.connection.batch();
+        for chain @ Chain { name, .. } in chains {
+            let Rules::Record(record) = &chain.rules else {
+                continue;
+            };
+            let description = || format!("write chain {name}");
+            batch.push(NFT_MSG_NEWCHAIN, NLM_F_CREATE, description(), |it| {
+                it.string(CHAIN_NAME, name)
+            });
+            batch.push(NFT_MSG_DELRULE, 0, description(), |it| {
+                it.string(RULE_CHAIN, name)
+            });
+            batch.push(NFT_MSG_NEWRULE, NLM_F_CREATE, description(), |it| {
+                it.string(RULE_CHAIN, name);
+                it.nest(RULE_EXPRESSIONS, |it| record.encode(it));
+                let comment = chain.fingerprints().concat() + "\0";
+                it.attribute(
+                    RULE_USERDATA,
+                    &[&[0, comment.len() as u8], comment.as_bytes()].concat(),
+                );
+            });
+        }
+        batch.commit()
     }
 
     /// Deletes the chains and sets that the layout does not mention. Returns whether there were any.

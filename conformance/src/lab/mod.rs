@@ -177,7 +177,7 @@ fn work(options: &Options, scenarios: &[Scenario], api_host: std::net::IpAddr) -
     let directory = options.run_directory()?;
     let connect = |lane| control_plane::connect(&directory, api_host, lane);
     if options.demo {
-        crate::demo::run(&directory, &mut std::io::stdout()).map(|()| true)
+        crate::demo::run(options.proxy, &directory, &mut std::io::stdout()).map(|()| true)
     } else if let Some(script) = &options.script {
         script::run(script, options, &connect(0)?, &directory)
     } else {

@@ -12,7 +12,7 @@ use super::comparison::{self, Results};
 use crate::cluster::Api;
 use crate::scenarios::Scenario;
 use crate::wait::{in_parallel, lock};
-use crate::world::{Case, World};
+use crate::world::{Case, Kind, World};
 
 struct Run<'a> {
     options: &'a Options,
@@ -43,20 +43,26 @@ pub fn run(
 
     in_parallel(0..options.lanes(scenarios), |lane| {
         let api = connect(lane)?;
-        if lane == 0 && !shared.is_empty() {
-            let world = World::new(&api, options.proxy, &directory.join("shared"))?;
-            world.start_proxies(&[])?;
-            let queue = Mutex::new(shared.iter().copied());
-            in_parallel(0..options.jobs, |_| {
-                drain(&queue, |(number, scenario)| {
-                    run.judge(&world, number, scenario)
-                })
-            })?;
+        for (kind, name) in [
+            (None, "shared"),
+            (Some(Kind::PortwayNftables), "shared-nftables"),
+        ] {
+            let group = || shared.iter().copied().filter(|(_, it)| it.kind == kind);
+            if lane == 0 && group().next().is_some() {
+                let world = World::new(&api, kind.unwrap_or(options.proxy), &directory.join(name))?;
+                world.start_proxies(&[])?;
+                let queue = Mutex::new(group());
+                in_parallel(0..options.jobs, |_| {
+                    drain(&queue, |(number, scenario)| {
+                        run.judge(&world, number, scenario)
+                    })
+                })?;
+            }
         }
         drain(&own, |(number, scenario)| {
             let world = World::new(
                 &api,
-                options.proxy,
+                scenario.kind.unwrap_or(options.proxy),
                 &directory.join(scenario.name.replace("::", ".")),
             )?;
             run.judge(&world, number, scenario)

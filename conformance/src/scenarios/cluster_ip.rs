@@ -6,6 +6,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario(pods_and_nodes_reach_every_backend),
         scenario(no_backends_means_refusal),
+        scenario(no_backends_means_refusal).on_nftables(),
         scenario(a_single_stack_service_serves_only_its_family),
         scenario(each_port_has_its_own_backends),
         scenario(ports_match_by_name_and_protocol),

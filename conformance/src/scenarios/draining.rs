@@ -109,7 +109,10 @@ fn the_deadline_ends_the_flows_of_a_removed_backend_on_every_front(t: &Case) -> 
     in_parallel(flows.iter().zip(clients), |(flows, client)| {
         flows.end().context(client.name.clone())
     })?;
-    has_weight(t, &fronts, &old, None)
+    if t.kind.uses_ipvs() {
+        has_weight(t, &fronts, &old, None)?;
+    }
+    Ok(())
 }
 
 fn the_deadline_spares_a_backend_that_is_still_listed(t: &Case) -> Result<()> {
@@ -129,7 +132,10 @@ fn the_deadline_spares_a_backend_that_is_still_listed(t: &Case) -> Result<()> {
     gone.endpoints(&[&new])?;
     doomed.end()?;
     spared.still_reach(&old)?;
-    has_weight(t, &listed.cluster_ip(80), &old, Some(0))
+    if t.kind.uses_ipvs() {
+        has_weight(t, &listed.cluster_ip(80), &old, Some(0))?;
+    }
+    Ok(())
 }
 
 /// Waits for the backend's weight on node A; `None` is for no real server at all.

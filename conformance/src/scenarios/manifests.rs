@@ -83,5 +83,5 @@ fn files_and_the_api_are_served_together_and_never_mix(t: &Case) -> Result<()> {
 }
 
 fn the_demonstration_works(t: &Case) -> Result<()> {
-    crate::demo::run(&t.logs, &mut std::io::sink())
+    crate::demo::run(t.kind, &t.logs, &mut std::io::sink())
 }

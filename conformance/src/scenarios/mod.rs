@@ -98,6 +98,8 @@ pub struct Scenario {
     pub portway_only: bool,
     pub ipvs_only: bool,
     pub controller_manager: bool,
+    /// Stands in for the proxy under test.
+    pub kind: Option<Kind>,
     pub difference: Option<&'static str>,
 }
 
@@ -116,6 +118,7 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         portway_only: false,
         ipvs_only: false,
         controller_manager: false,
+        kind: None,
         difference: None,
     }
 }
@@ -142,6 +145,16 @@ impl Scenario {
         Self {
             ipvs_only: true,
             ..self
+        }
+    }
+
+    /// Judges the nftables path while the IPVS path is under test. The first often runs on a kernel
+    /// without SCTP, IPVS or netlink monitors; the second never does.
+    pub fn on_nftables(self) -> Self {
+        Self {
+            name: format!("{}_on_nftables", self.name),
+            kind: Some(Kind::PortwayNftables),
+            ..self.portway_only().ipvs_only()
         }
     }
 

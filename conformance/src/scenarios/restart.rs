@@ -7,7 +7,11 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(a_restart_drops_no_connection).own_world(),
         scenario(an_unchanged_restart_writes_nothing_to_the_kernel)
             .own_world()
-            .portway_only(),
+            .portway_only()
+            .ipvs_only(),
+        scenario(an_unchanged_restart_writes_nothing_to_the_kernel)
+            .own_world()
+            .on_nftables(),
         scenario(changes_made_while_stopped_take_effect).own_world(),
         scenario(the_proxy_catches_up_after_an_api_outage).own_world(),
         scenario(nothing_is_removed_before_the_first_complete_lists)
@@ -15,10 +19,15 @@ pub fn scenarios() -> Vec<Scenario> {
             .portway_only(),
         scenario(ownership_survives_a_restart_without_our_table)
             .own_world()
-            .portway_only(),
+            .portway_only()
+            .ipvs_only(),
         scenario(cleanup_removes_ours_and_only_ours)
             .own_world()
-            .portway_only(),
+            .portway_only()
+            .ipvs_only(),
+        scenario(cleanup_removes_ours_and_only_ours)
+            .own_world()
+            .on_nftables(),
     ]
 }
 
@@ -75,8 +84,9 @@ fn an_unchanged_restart_writes_nothing_to_the_kernel(t: &Case) -> Result<()> {
     let flows = client.open(&web.every_front(80))?;
     first.stop()?;
     let seen = writes.take()?.join(" ");
+    let kinds = ["nftables", "IPVS", "rtnetlink"];
     ensure!(
-        ["IPVS", "nftables", "rtnetlink"]
+        kinds[..if t.kind.uses_ipvs() { 3 } else { 1 }]
             .iter()
             .all(|kind| seen.contains(kind)),
         "the first start showed only: {seen}"

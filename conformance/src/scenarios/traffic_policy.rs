@@ -171,7 +171,9 @@ fn the_external_policy_can_be_switched(t: &Case) -> Result<()> {
             .seen_from(&client)
     })?;
     web.edit().set("externalTrafficPolicy", "Cluster").apply()?;
-    client
-        .reaches(&web.external_fronts(80), &[&a, &b])?
-        .masqueraded_by(A)
+    eventually(|| {
+        client
+            .reaches(&web.external_fronts(80), &[&a, &b])?
+            .masqueraded_by(A)
+    })
 }

@@ -13,6 +13,8 @@ pub struct EndpointSlice {
     pub import: Option<Name>,
     /// Set when a multi-cluster controller copied the slice here.
     pub imported: Option<Imported>,
+    /// The label `service.kubernetes.io/headless`: not for a Service that has a ClusterIP.
+    pub headless: bool,
     pub ports: Box<[SlicePort]>,
     pub endpoints: Box<[Endpoint]>,
     /// The annotation `endpoints.kubernetes.io/last-change-trigger-time`.

@@ -22,6 +22,11 @@ impl<'a> Planner<'a> {
         subject: Subject<'a>,
     ) -> Vec<(&'a EndpointSlice, Option<Name>)> {
         let mut slices: Vec<_> = (self.all_slices(subject.service).into_iter())
+            .filter(|slice| {
+                !slice.headless
+                    || slice.imported.is_some()
+                    || subject.service.cluster_ips.is_empty()
+            })
             .map(|slice| (slice, self.source_cluster(subject, slice)))
             .collect();
 

@@ -81,6 +81,15 @@ impl Ip {
         self.goes_to(SetId::Marker(marker))
     }
 
+    /// Whether a set has the connection's front and backend.
+    fn has_chosen(self, set: SetId) -> Statement {
+        let backend = vec![self.destination(), destination_port()];
+        is_in(
+            concat([self.original_front(), backend].concat()),
+            self.set(set),
+        )
+    }
+
     fn was_marked(self, marker: Marker) -> Rule {
         vec![
             has_ports(),
@@ -262,10 +271,9 @@ impl Fixed<'_> {
             ]]
         });
         let affinity = self.each(Part::Affinity, |ip| {
-            vec![vec![
-                ip.is_marked(Marker::Sticky),
-                jump(super::routines::RECALL),
-            ]]
+            let client = concat([ip.front(), vec![ip.source()]].concat());
+            let recall = ip.dnat(look_up(client, ip.set(SetId::Affinity)));
+            vec![vec![has_ports(), ip.is_marked(Marker::Sticky), recall]]
         });
         [ranges, affinity].concat()
     }
@@ -305,13 +313,6 @@ impl Fixed<'_> {
     fn leave(&self) -> Vec<Rule> {
         let translate = || jump("translate_source");
         let always = self.each(Part::Common, |ip| {
-            let backend = concat(
-                [
-                    ip.original_front(),
-                    vec![ip.destination(), destination_port()],
-                ]
-                .concat(),
-            );
             vec![
                 vec![
                     is_in(
@@ -320,11 +321,7 @@ impl Fixed<'_> {
                     ),
                     translate(),
                 ],
-                vec![
-                    has_ports(),
-                    is_in(backend, ip.set(SetId::Masquerade)),
-                    translate(),
-                ],
+                vec![has_ports(), ip.has_chosen(SetId::Masquerade), translate()],
             ]
         });
         [
@@ -357,19 +354,19 @@ impl Fixed<'_> {
     }
 
     fn chosen(&self) -> Vec<Rule> {
-        let run = |part, set| {
-            self.each(part, |ip| {
-                vec![vec![
-                    has_ports(),
-                    dispatch(concat(ip.original_front()), ip.set(set)),
-                ]]
-            })
-        };
-        [
-            run(Part::Limits, SetId::Limit),
-            run(Part::Affinity, SetId::Remember),
-        ]
-        .concat()
+        let run = |ip: Ip, set| dispatch(concat(ip.original_front()), ip.set(set));
+        let limit = self.each(Part::Limits, |ip| {
+            vec![vec![has_ports(), run(ip, SetId::Limit)]]
+        });
+        // A backend that has just left the front must not be remembered again.
+        let remember = self.each(Part::Affinity, |ip| {
+            vec![vec![
+                has_ports(),
+                ip.has_chosen(SetId::Members),
+                run(ip, SetId::Remember),
+            ]]
+        });
+        [limit, remember].concat()
     }
 
     fn run_chosen(&self, condition: Rule) -> Vec<Rule> {

@@ -6,7 +6,6 @@ use portway_nft::Layout;
 
 use super::{
     chains::Fixed,
-    routines,
     sets::{Item, Part, SetId},
 };
 use crate::{
@@ -99,7 +98,6 @@ impl Shape {
             .iter()
             .map(|(family, protocol, it)| it.chain(*family, *protocol))
             .collect();
-        chains.extend(self.has(Part::Affinity).then(routines::recall));
         if fixed {
             let ranges = self.ranges.as_ref().unwrap_or(fallback);
             chains.extend(

@@ -1,16 +1,12 @@
-//! The chains that exist only while a front runs them. They are in nft's own syntax, because its
-//! JSON cannot fill a map from a rule or count connections by key.
+//! The chains that exist only while a front runs them. None of them can be said in nft's JSON.
 
-use portway_nft::Chain;
+use portway_nft::{Chain, Record, Rules};
 
-use super::{affinity, sets::SetId};
+use super::sets::SetId;
 use crate::{
     model::{Family, Protocol},
     reconciler::desired::{Clients, Draw, Routine},
 };
-
-/// The chain that sends a client to the backend it had before.
-pub(super) const RECALL: &str = "recall";
 
 /// A draw misses less than half the time. After this many, the first half of the slots is used,
 /// which skews shares by under 0.4%.
@@ -29,10 +25,6 @@ pub(super) fn transport(protocol: Protocol) -> &'static str {
         Protocol::Udp => "udp",
         Protocol::Sctp => "sctp",
     }
-}
-
-pub(super) fn kinds_of_front() -> impl Iterator<Item = (Family, Protocol)> {
-    (Family::ALL.into_iter()).flat_map(|family| Protocol::ALL.map(|protocol| (family, protocol)))
 }
 
 impl Draw {
@@ -111,51 +103,34 @@ impl Routine {
                         "{is_protocol} dnat {ip} to {ip} daddr . meta l4proto . th dport . {slot} map @{slots}"
                     )
                 };
-                match 1 << bits {
+                Rules::Source(match 1 << bits {
                     size @ (1 | 2) => vec![rule(size, 0)],
                     size => (0..DRAWS)
                         .map(|attempt| rule(size, attempt))
                         .chain([rule(size / 2, DRAWS)])
                         .collect(),
-                }
+                })
             }
-            Self::Remember(seconds) => {
-                let front =
-                    format!("ct original {ip} daddr . meta l4proto . ct original proto-dst");
-                let backend = format!("{ip} daddr . th dport");
-                let (members, map) = (
-                    SetId::Members.name(family),
-                    SetId::Affinity(protocol).name(family),
-                );
-                let key = affinity::key(family, &front);
-                vec![format!(
-                    "{is_protocol} {front} . {backend} @{members} update @{map} {{ {key} timeout {seconds}s : {backend} }}"
-                )]
-            }
+            Self::Remember(seconds) => Rules::Record(Record {
+                map: SetId::Affinity.name(family).into(),
+                ipv6: family == Family::V6,
+                seconds,
+            }),
             Self::Limit(limit) => {
                 // An element keeps the limit that it was made with, so the limit is in its key.
                 let key = format!(
                     "{ip} daddr . meta l4proto . th dport . numgen random mod 1 offset {limit}"
                 );
-                vec![format!(
+                Rules::Source(vec![format!(
                     "add @{} {{ {key} ct count over {limit} }} drop",
                     SetId::Counts.name(family)
-                )]
+                )])
             }
         };
-        Chain::from_source(self.name(family, protocol), rules)
+        Chain {
+            name: self.name(family, protocol),
+            hook: None,
+            rules,
+        }
     }
-}
-
-pub(super) fn recall() -> Chain {
-    let rule = |(family, protocol): (Family, Protocol)| {
-        let ip = header(family);
-        let key = affinity::key(family, &format!("{ip} daddr . meta l4proto . th dport"));
-        format!(
-            "meta l4proto {} dnat {ip} to {key} map @{}",
-            protocol.number(),
-            SetId::Affinity(protocol).name(family)
-        )
-    };
-    Chain::from_source(RECALL.into(), kinds_of_front().map(rule).collect())
 }

@@ -28,7 +28,7 @@ pub(super) enum SetId {
     Hairpin,
     Lingering,
     Pods,
-    Affinity(Protocol),
+    Affinity,
     Counts,
 }
 
@@ -93,9 +93,7 @@ sets! {
     Affinity "sticky" Self::Marker(Marker::Sticky),
     Affinity "members" Self::Members,
     Affinity "remember" Self::Remember,
-    Affinity "tcp_affinity" Self::Affinity(Protocol::Tcp),
-    Affinity "udp_affinity" Self::Affinity(Protocol::Udp),
-    Affinity "sctp_affinity" Self::Affinity(Protocol::Sctp),
+    Affinity "affinity" Self::Affinity,
     Limits "limit" Self::Limit,
     Limits "counts" Self::Counts,
     PodInterfaces "pods" Self::Pods,
@@ -127,18 +125,11 @@ impl SetId {
             Self::Hairpin => (vec![address, address], vec![], SetKind::Exact),
             Self::Pods => (vec![address], vec![], learned(65_535, Some(10))),
             Self::Counts => (front(&[Number]), vec![], learned(65_535, None)),
-            Self::Affinity(protocol) => {
-                let key = if family == Family::V4 {
-                    front(&[address])
-                } else {
-                    vec![Number; 3]
-                };
-                (
-                    key,
-                    vec![address, PortOf(transport(protocol))],
-                    learned(1 << 18, Some(10_800)),
-                )
-            }
+            Self::Affinity => (
+                front(&[address]),
+                vec![address, Port],
+                learned(1 << 18, Some(10_800)),
+            ),
         };
         Set {
             value,
@@ -149,7 +140,7 @@ impl SetId {
 
     /// Whether packets fill it, not we.
     pub fn is_learned(self) -> bool {
-        matches!(self, Self::Pods | Self::Affinity(_) | Self::Counts)
+        matches!(self, Self::Pods | Self::Affinity | Self::Counts)
     }
 }
 
@@ -255,7 +246,7 @@ impl Entry {
     }
 }
 
-pub(super) fn front_values(front: Socket) -> [Value; 3] {
+fn front_values(front: Socket) -> [Value; 3] {
     [
         Value::Address(front.address),
         Value::Protocol(front.protocol.number()),
@@ -267,7 +258,7 @@ fn target_values(target: Target) -> [Value; 2] {
     [Value::Address(target.address), Value::Port(target.port)]
 }
 
-fn decode_front(key: &[Value]) -> Option<Socket> {
+pub(super) fn decode_front(key: &[Value]) -> Option<Socket> {
     let [
         Value::Address(address),
         Value::Protocol(protocol),

@@ -97,6 +97,7 @@ impl Wire for Slice {
             service: meta.labels.name(SERVICE_NAME),
             import: meta.labels.name(IMPORT_NAME),
             imported: imported(&meta),
+            headless: meta.labels.has("service.kubernetes.io/headless"),
             ports: slice_ports(self.ports, meta.key.origin, &mut problems),
             endpoints: endpoints.into(),
             triggered: triggered

@@ -323,7 +323,7 @@ fn programming_buckets() -> Histogram {
     let seconds = (1..60)
         .chain((60..120).step_by(5))
         .chain((120..=300).step_by(30));
-    Histogram::new([0.25, 0.5].into_iter().chain(seconds.map(f64::from)))
+    Histogram::new([0.0, 0.25, 0.5].into_iter().chain(seconds.map(f64::from)))
 }
 
 fn label(family: Family) -> Labels<1> {
