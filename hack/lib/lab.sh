@@ -11,6 +11,8 @@ need_scenario_tools() {
     need_control_plane
 }
 
+has_ipvs() { [[ -e /proc/net/ip_vs ]] || modprobe --dry-run --quiet ip_vs; }
+
 # lab [--kernel host|6.12|6.1] ARGUMENT...: the other arguments go to the conformance binary.
 lab() {
     local kernel=${PORTWAY_LAB_KERNEL:-} target=${CARGO_TARGET_DIR:-$PWD/target} guest='' arguments=() status=0
@@ -26,7 +28,7 @@ lab() {
     need nft:nftables ip:iproute2 ipvsadm:ipvsadm modprobe:kmod
     if [[ -z $kernel ]]; then
         kernel=6.12
-        if [[ -e /proc/net/ip_vs ]] || modprobe --dry-run --quiet ip_vs; then kernel=host; fi
+        if has_ipvs; then kernel=host; fi
     fi
     [[ $kernel == host ]] || need_guest "$kernel"
 

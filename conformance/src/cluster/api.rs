@@ -58,6 +58,11 @@ impl Api {
         Ok(api)
     }
 
+    /// For requests that the methods here are too slow for.
+    pub fn client(&self) -> kube::Client {
+        self.client.clone()
+    }
+
     /// Creates the accounts that proxies run as, with the rights that `deploy` gives and no more.
     pub fn grant_rights(&self, deploy: &Path) -> Result<()> {
         for entry in

@@ -86,12 +86,17 @@ pub fn kubeconfig(server: SocketAddr, authority: &Path, token: &str) -> Value {
     })
 }
 
-/// It gives up on an API server that is slow to start, so wait for that first.
-fn start_controllers(directory: &Path) -> Result<Process> {
-    let api = Api::connect(
+/// Connects to the first API server from outside the guest.
+pub fn administrator(directory: &Path) -> Result<Api> {
+    Api::connect(
         SocketAddr::new(Pair::LOOPBACK.v4, FIRST_PORT),
         &directory.join(AUTHORITY),
-    )?;
+    )
+}
+
+/// It gives up on an API server that is slow to start, so wait for that first.
+fn start_controllers(directory: &Path) -> Result<Process> {
+    let api = administrator(directory)?;
     fs::write(
         "/run/admin.kubeconfig",
         kubeconfig(api.address, &api.authority, ADMIN_TOKEN).to_string(),

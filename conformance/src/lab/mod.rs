@@ -18,6 +18,7 @@ use std::{env, fs};
 use anyhow::{Result, ensure};
 use clap::Parser;
 
+use crate::bench::{self, Job};
 use crate::scenarios::{self, Scenario};
 use crate::world::Kind;
 use control_plane::ControlPlane;
@@ -26,7 +27,10 @@ const STAGE: &str = "PORTWAY_LAB_STAGE";
 
 /// Judges a service proxy by real packets. Start it through hack/test, which fetches what it needs.
 #[derive(Parser)]
+#[command(disable_help_subcommand = true)]
 pub struct Options {
+    #[command(subcommand)]
+    job: Option<Job>,
     /// Run the scenarios whose names contain one of these
     names: Vec<String>,
     /// Run every scenario
@@ -38,6 +42,9 @@ pub struct Options {
     /// The proxy under test
     #[arg(long, value_enum, default_value = "portway")]
     proxy: Kind,
+    /// The binary to run in place of the one that was built with the lab
+    #[arg(long, global = true, value_name = "FILE")]
+    portway: Option<PathBuf>,
     /// Run the rules that kube-proxy sets, even those where portway is known to differ, and save the results
     #[arg(long)]
     compare: bool,
@@ -87,7 +94,7 @@ impl Options {
     }
 
     fn selection(&self) -> Result<Vec<Scenario>> {
-        if self.demo || self.script.is_some() {
+        if self.demo || self.job.is_some() || self.script.is_some() {
             return Ok(Vec::new());
         }
         let mut all = scenarios::all();
@@ -154,12 +161,21 @@ pub fn run(options: &Options) -> Result<bool> {
             let start =
                 || ControlPlane::start(&directory, options.lanes(&scenarios), with_controllers);
             let _control_plane = (!options.demo).then(start).transpose()?;
+            if options.job.is_some() {
+                let directory = directory.clone();
+                bench::start_loader(move || control_plane::administrator(&directory))?;
+            }
             match &options.guest {
                 Some(kernel) => guest::boot(kernel, &options.firmware, &directory),
                 None => work(options, &scenarios, crate::net::Pair::LOOPBACK.v4),
             }
         }
         _ => {
+            if let Some(job) = &options.job
+                && job.shortcut(options.guest.is_some())?
+            {
+                return Ok(true);
+            }
             if options.compare {
                 comparison::forget(&options.logs, options.proxy);
             }
@@ -167,17 +183,29 @@ pub fn run(options: &Options) -> Result<bool> {
                 fs::remove_dir_all(&directory)?;
             }
             fs::create_dir_all(&directory)?;
-            seal::enter(&directory)
+            seal::enter(&directory, options.portway.as_deref())
         }
     }
 }
 
 fn work(options: &Options, scenarios: &[Scenario], api_host: std::net::IpAddr) -> Result<bool> {
-    seal::prepare_kernel(options.proxy)?;
+    // A job takes the proxies that the kernel can run.
+    seal::prepare_kernel(match options.job {
+        Some(_) => Kind::PortwayNftables,
+        None => options.proxy,
+    })?;
     let directory = options.run_directory()?;
     let connect = |lane| control_plane::connect(&directory, api_host, lane);
     if options.demo {
         crate::demo::run(options.proxy, &directory, &mut std::io::stdout()).map(|()| true)
+    } else if let Some(job) = &options.job {
+        job.run(&bench::Lab {
+            api: &connect(0)?,
+            control_plane: api_host,
+            logs: &directory,
+            portway: options.portway.as_deref(),
+            emulated: options.guest.is_some(),
+        })
     } else if let Some(script) = &options.script {
         script::run(script, options, &connect(0)?, &directory)
     } else {

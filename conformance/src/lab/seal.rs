@@ -14,7 +14,7 @@ use crate::traffic::Protocol;
 use crate::world::Kind;
 
 /// Runs this program again as the first process of new network, mount and PID namespaces.
-pub fn enter(directory: &Path) -> Result<bool> {
+pub fn enter(directory: &Path, portway: Option<&Path>) -> Result<bool> {
     // Copies, so that a build during the run changes nothing.
     let programs = directory.join("bin");
     fs::create_dir(&programs)?;
@@ -23,6 +23,10 @@ pub fn enter(directory: &Path) -> Result<bool> {
         if built.exists() {
             fs::copy(built, programs.join(name))?;
         }
+    }
+    if let Some(portway) = portway {
+        fs::copy(portway, programs.join("portway"))
+            .with_context(|| format!("copying {}", portway.display()))?;
     }
     let inherited = env::var_os("PATH").unwrap_or_default();
     let path = env::join_paths(

@@ -12,6 +12,9 @@ use tokio::task::{JoinHandle, JoinSet};
 use crate::net::Host;
 use crate::wait::{RUNTIME, block_on};
 
+/// Large enough that the relay adds little to the time of a long list.
+const BUFFER: usize = 1 << 18;
+
 /// Dropping it closes the listener and every connection, as a stopped server would.
 pub struct Relay {
     task: JoinHandle<()>,
@@ -57,7 +60,12 @@ async fn carry(
     let mut server = TcpStream::connect(upstream).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let mut copying = std::pin::pin!(tokio::io::copy_bidirectional(&mut client, &mut server));
+    let mut copying = std::pin::pin!(tokio::io::copy_bidirectional_with_sizes(
+        &mut client,
+        &mut server,
+        BUFFER,
+        BUFFER
+    ));
     while frozen.wait_for(|frozen| !frozen).await.is_ok() {
         tokio::select! {
             biased;

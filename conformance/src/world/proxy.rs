@@ -5,13 +5,17 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::World;
 use crate::net::{CLUSTER_CIDR, Host, LAN, Node, Pair, VIP_CIDR};
 use crate::process::Process;
 use crate::wait::eventually;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, Serialize, Deserialize,
+)]
+#[serde(rename_all = "kebab-case")]
 pub enum Kind {
     /// On the IPVS data path
     Portway,

@@ -1,0 +1,75 @@
+//! One server that plays every endpoint: it answers a connection with the address it was sent to.
+
+use std::io::Write;
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpListener, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use anyhow::Result;
+use ipnet::Ipv4Net;
+use socket2::SockRef;
+
+use super::dataset::endpoint_ip;
+use crate::net::Host;
+
+pub const ADDRESSES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 128, 0, 0), 10);
+pub const PORT: u16 = 8080;
+/// The one endpoint that also answers datagrams.
+pub const FIRST: u32 = 1;
+
+/// It stops when dropped.
+pub struct Backend {
+    listener: Arc<TcpListener>,
+    datagrams: Arc<UdpSocket>,
+    floods: Arc<AtomicBool>,
+}
+
+impl Backend {
+    pub fn start(host: &Host) -> Result<Self> {
+        let range = ADDRESSES.to_string();
+        host.run(&["ip", "route", "add", "local", &range, "dev", "lo"])?;
+        let backend = Self {
+            listener: Arc::new(host.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)))?),
+            datagrams: Arc::new(host.enter(|| UdpSocket::bind((endpoint_ip(FIRST), PORT)))?),
+            floods: Arc::default(),
+        };
+        SockRef::from(&*backend.listener).listen(4096)?;
+        let (listener, floods) = (backend.listener.clone(), backend.floods.clone());
+        thread::spawn(move || answer_connections(&listener, &floods));
+        let socket = backend.datagrams.clone();
+        thread::spawn(move || {
+            // Unlike the standard library's, this call copes with being woken by a shutdown.
+            let socket = SockRef::from(&*socket);
+            while let Ok((1.., peer)) = socket.recv_from(&mut [MaybeUninit::uninit()]) {
+                let _ = socket.send_to(&endpoint_ip(FIRST).octets(), &peer);
+            }
+        });
+        Ok(backend)
+    }
+
+    /// While set, a connection gets bytes until the client hangs up.
+    pub fn flood(&self, on: bool) {
+        self.floods.store(on, Ordering::SeqCst);
+    }
+}
+
+fn answer_connections(listener: &TcpListener, floods: &AtomicBool) {
+    let filler = vec![0; 1 << 18];
+    while let Ok((mut stream, _)) = listener.accept() {
+        let flooding = floods.load(Ordering::SeqCst);
+        if let Ok(IpAddr::V4(ip)) = stream.local_addr().map(|address| address.ip()) {
+            let _ = stream.write_all(&ip.octets());
+        }
+        while flooding && stream.write_all(&filler).is_ok() {}
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        // This wakes the threads, although the datagram socket reports an error.
+        let _ = SockRef::from(&*self.listener).shutdown(Shutdown::Both);
+        let _ = SockRef::from(&*self.datagrams).shutdown(Shutdown::Both);
+    }
+}

@@ -1,0 +1,87 @@
+//! A node on which no proxy has run yet, with clients and the backend around it.
+//!
+//! The proxy and the client pod are on node A. Node B holds every endpoint and runs no proxy.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use super::Lab;
+use super::backend::{self, Backend};
+use super::usage;
+use crate::net::Node::{A, B};
+use crate::net::{CLUSTER_CIDR, Host};
+use crate::world::{Kind, Proxy, World};
+
+pub struct Rig {
+    pub pod: Host,
+    pub outside: Host,
+    pub backend: Backend,
+    world: World,
+}
+
+impl Rig {
+    pub fn new(lab: &Lab, proxy: Kind, name: &str) -> Result<Self> {
+        let world = World::new(lab.api, proxy, &lab.logs.join(name))?;
+        let (pod, outside) = (world.pod(A)?, world.outside()?);
+        let (range, via) = (backend::ADDRESSES.to_string(), B.ips().v4.to_string());
+        world
+            .node(A)
+            .run(&["ip", "route", "add", &range, "via", &via])?;
+        // So that an endpoint which is listed as node A's answers through it.
+        world.node(B).route(outside.ips.range(), A.ips())?;
+        // Reads the program from disk, which only its first start would have to.
+        world.node(A).run(&[proxy.program(), "--version"])?;
+        Ok(Self {
+            pod,
+            outside,
+            backend: Backend::start(world.node(B))?,
+            world,
+        })
+    }
+
+    pub fn node(&self) -> &Host {
+        self.world.node(A)
+    }
+
+    pub fn start(&self, flags: &[&str]) -> Result<Proxy> {
+        // Holds both the pods and the endpoints.
+        let pods = format!("--cluster-cidr=10.128.0.0/9,{}", CLUSTER_CIDR.v6);
+        let mut spec = self.world.proxy(A).flags(&[&pods]).flags(flags);
+        if !self.world.kind.is_portway() {
+            // At its best: no pause between syncs, and the iptables that is faster at scale.
+            spec = spec
+                .flags(&["--iptables-min-sync-period=0s"])
+                .env("PATH", &path_with_legacy_iptables()?);
+        }
+        spec.start()
+    }
+}
+
+impl Drop for Rig {
+    /// A child of the proxy could otherwise go on for minutes, during the next measurement.
+    fn drop(&mut self) {
+        if let Ok(proxy) = self.world.proxy_on(A) {
+            usage::kill_with_children(&proxy);
+        }
+    }
+}
+
+fn path_with_legacy_iptables() -> Result<String> {
+    let (path, links) = (env::var("PATH")?, Path::new("/run/iptables-legacy"));
+    if !links.exists() {
+        let program: PathBuf = env::split_paths(&path)
+            .map(|directory| directory.join("xtables-legacy-multi"))
+            .find(|program| program.exists())
+            .context("iptables-legacy is missing")?;
+        fs::create_dir(links)?;
+        for family in ["iptables", "ip6tables"] {
+            for suffix in ["", "-save", "-restore"] {
+                symlink(&program, links.join(format!("{family}{suffix}")))?;
+            }
+        }
+    }
+    Ok(format!("{}:{path}", links.display()))
+}
