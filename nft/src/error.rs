@@ -17,6 +17,9 @@ pub enum Error {
     /// `nft` ran too long and was killed.
     #[error("nft did not finish within {0:?} and was killed")]
     Timeout(Duration),
+    /// `nft` died of this signal.
+    #[error("nft was ended by signal {0}")]
+    Crashed(i32),
     /// `nft` refused the change; this is its error text.
     #[error("nft failed: {0}")]
     Rejected(String),

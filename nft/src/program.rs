@@ -1,6 +1,6 @@
 //! Runs `nft`. The `nftables` crate's own runner loses the error text and has no timeout.
 
-use std::{process::Stdio, time::Duration};
+use std::{os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
 
 use tokio::{io::AsyncWriteExt, process::Command};
 
@@ -9,7 +9,29 @@ use crate::Error;
 /// nft quotes the offending input, which can be the whole script.
 const MAX_ERROR_TEXT: usize = 2000;
 
-pub(crate) async fn run(
+/// An old nft crashes on the sets that a newer one wrote, even in other tables. It reads only one
+/// table if its last command lists that table, so a crash is retried with such a `listing`.
+pub(crate) async fn load(
+    arguments: &[&str],
+    input: &[u8],
+    listing: impl FnOnce() -> Vec<u8>,
+    timeout: Duration,
+) -> Result<(), Error> {
+    match run("nft", arguments, input, timeout).await {
+        Err(Error::Crashed(_)) => {
+            run(
+                "nft",
+                &[&["--terse"], arguments].concat(),
+                &listing(),
+                timeout,
+            )
+            .await
+        }
+        outcome => outcome,
+    }
+}
+
+async fn run(
     program: &str,
     arguments: &[&str],
     input: &[u8],
@@ -36,6 +58,9 @@ pub(crate) async fn run(
         .map_err(Error::Spawn)?;
     if output.status.success() {
         return Ok(());
+    }
+    if let Some(signal) = output.status.signal() {
+        return Err(Error::Crashed(signal));
     }
     let text = String::from_utf8_lossy(&output.stderr);
     let text: String = text.trim().chars().take(MAX_ERROR_TEXT).collect();

@@ -101,6 +101,16 @@ fn definition(set: &Set) -> String {
     }
 }
 
+/// The commands, followed by one that lists the table.
+pub(crate) fn json_with_listing(table: &str, commands: &Nftables<'_>) -> Vec<u8> {
+    let listing = serde_json::json!({ "list": { "table": { "family": "inet", "name": table } } });
+    let mut document = serde_json::json!(commands);
+    if let Some(commands) = document["nftables"].as_array_mut() {
+        commands.push(listing);
+    }
+    document.to_string().into_bytes()
+}
+
 /// The one transaction that replaces the typed chains. Sets keep their elements.
 pub(crate) fn json(table: &str, sets: &[&Set], chains: &[&Chain]) -> Nftables<'static> {
     let family = NfFamily::INet;

@@ -71,7 +71,8 @@ impl Table {
         let name = &self.connection.table;
         let source = script::source(name, &sets, &chains);
         if let Some(source) = &source {
-            program::run("nft", &["-f", "-"], source.as_bytes(), self.timeout).await?;
+            let listing = || format!("{source}list table inet {name}\n").into_bytes();
+            program::load(&["-f", "-"], source.as_bytes(), listing, self.timeout).await?;
         }
         let typed = chains
             .iter()
@@ -79,9 +80,10 @@ impl Table {
         let json = typed || (source.is_none() && (dormant || flags.is_none() || !sets.is_empty()));
         if json {
             let sets = if source.is_some() { &[][..] } else { &sets };
-            let json = serde_json::to_vec(&script::json(name, sets, &chains))
-                .map_err(std::io::Error::from)?;
-            program::run("nft", &["-j", "-f", "-"], &json, self.timeout).await?;
+            let commands = script::json(name, sets, &chains);
+            let json = serde_json::to_vec(&commands).map_err(std::io::Error::from)?;
+            let listing = || script::json_with_listing(name, &commands);
+            program::load(&["-j", "-f", "-"], &json, listing, self.timeout).await?;
         }
         self.write_records(&chains)?;
         Ok(json || source.is_some() || !chains.is_empty())

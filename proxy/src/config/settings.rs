@@ -101,7 +101,7 @@ pub(super) const OWN: &[Setting] = &[
     own("backend-cidrs", List("CIDR"), "", "Where the backends annotation may point").shared(),
     own("cluster-name", Text("NAME"), "", "This cluster's name in its cluster set").shared(),
     own("masquerade-imports", Switch, "false", "Masquerade pods' connections to other clusters' backends").shared(),
-    own("drain-timeout", Duration, "5m", "How long a removed backend keeps its TCP connections"),
+    own("drain-timeout", Duration, "5m", "How long a removed backend keeps its TCP connections").shared(),
     own("service-node-port-range", Text("FIRST-LAST"), "30000-32767", "The API server's NodePort range, which masquerading avoids").shared(),
     own("steering-mark-bit", Number, "15", "The packet mark bit that steers external addresses to IPVS").shared(),
     own("ipvs-conn-reuse-mode", Number, "", "net.ipv4.vs.conn_reuse_mode [default: 1 from Linux 5.9, else 0]"),

@@ -66,6 +66,8 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         metrics.clone(),
     ));
     host::tune(config, ipvs.as_mut().filter(|_| path == DataPath::Ipvs)).await;
+    let node_ports = config.node_port_range.clone();
+    tokio::task::spawn_blocking(move || host::warn_of_firewalls(path, &node_ports));
     let engine = engine::Engine::new(
         config,
         settings(config, path),

@@ -1,5 +1,6 @@
 //! Node-wide kernel settings, made once at start. None is undone on exit.
 
+mod firewall;
 mod ipvs;
 mod ports;
 mod sysctls;
@@ -10,8 +11,8 @@ use nix::unistd::{SysconfVar, sysconf};
 use portway_ipvs::Timeouts;
 use tokio::process::Command;
 
-pub use self::ipvs::connect_ipvs;
 use self::sysctls::Sysctls;
+pub use self::{firewall::warn_of_firewalls, ipvs::connect_ipvs};
 use crate::{
     config::{Config, Host},
     model::Role,
