@@ -36,11 +36,12 @@ lab() {
         say "Building"
         cargo build --workspace --locked
     fi
-    mkdir -p "$target/lab"
+    local logs=${PORTWAY_LAB_LOGS:-$target/lab}
+    mkdir -p "$logs"
     as_root env PATH="$PATH" LD_LIBRARY_PATH="$LD_LIBRARY_PATH" \
         ${XTABLES_LIBDIR:+"XTABLES_LIBDIR=$XTABLES_LIBDIR"} ${QEMU_MODULE_DIR:+"QEMU_MODULE_DIR=$QEMU_MODULE_DIR"} \
-        "$target/debug/conformance" --logs "$target/lab" ${guest:+--guest "$guest"} \
+        "$target/debug/conformance" --logs "$logs" ${guest:+--guest "$guest"} \
         ${PORTWAY_LAB_FIRMWARE:+--firmware "$PORTWAY_LAB_FIRMWARE"} "${arguments[@]}" || status=$?
-    as_root chown -R "$(id -u):$(id -g)" "$target/lab"
+    as_root chown -R "$(id -u):$(id -g)" "$logs"
     return "$status"
 }

@@ -20,6 +20,9 @@ pub enum Error {
     /// `nft` died of this signal.
     #[error("nft was ended by signal {0}")]
     Crashed(i32),
+    /// `nft` is still at work on an earlier change.
+    #[error("nft is slow to finish; what needs a new chain or set waits for it")]
+    Busy,
     /// `nft` refused the change; this is its error text.
     #[error("nft failed: {0}")]
     Rejected(String),

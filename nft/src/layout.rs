@@ -118,6 +118,13 @@ impl Chain {
         self
     }
 
+    /// Makes it a base chain that sees the host's own packets, and has those routed again whose
+    /// mark it changes.
+    pub fn route(mut self, priority: i32) -> Self {
+        self.hook = Some((NfChainType::Route, NfHook::Output, priority));
+        self
+    }
+
     /// Makes it a base chain that sees the first packet of each connection.
     pub fn nat(mut self, hook: NfHook, priority: i32) -> Self {
         self.hook = Some((NfChainType::NAT, hook, priority));

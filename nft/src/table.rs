@@ -9,6 +9,8 @@ use nix::libc::{
     NFT_MSG_GETTABLE, NFT_MSG_NEWCHAIN, NFT_MSG_NEWRULE, NFT_MSG_NEWSETELEM,
 };
 
+use tokio::task::JoinSet;
+
 use crate::{
     Chain, Change, Element, Error, Layout, Monitor, Rules, Set,
     netlink::{Connection, attributes, find, text},
@@ -29,11 +31,18 @@ const LIST_ELEMENTS: u16 = 3;
 /// An attribute's length has 16 bits, and an element takes up to 400 bytes.
 const ELEMENTS_PER_MESSAGE: usize = 150;
 
+/// One call of `nft`.
+type Run = std::pin::Pin<Box<dyn Future<Output = Result<(), Error>> + Send>>;
+
 /// One table of the `inet` family, in the network namespace that it was opened in.
 pub struct Table {
     connection: Connection,
     /// How long `nft` may run; 30 seconds unless changed.
     pub timeout: Duration,
+    /// How long [`Table::ensure`] waits for it, once the table has rules; 3 seconds unless changed.
+    pub patience: Duration,
+    /// A run that has outlasted that.
+    running: JoinSet<Result<(), Error>>,
 }
 
 impl Table {
@@ -42,6 +51,8 @@ impl Table {
         Ok(Self {
             connection: Connection::open(name)?,
             timeout: Duration::from_secs(30),
+            patience: Duration::from_secs(3),
+            running: JoinSet::new(),
         })
     }
 
@@ -52,6 +63,8 @@ impl Table {
 
     /// Adds the sets that are missing and rewrites the chains that differ. Elements stay, and so
     /// does whatever the layout does not mention. Returns whether anything had to be written.
+    ///
+    /// After [`Error::Busy`], elements can be written as usual; call again later.
     pub async fn ensure(&mut self, layout: &Layout) -> Result<bool, Error> {
         let flags = self.flags()?;
         let dormant = flags.is_some_and(|flags| flags & TABLE_DORMANT != 0);
@@ -68,11 +81,14 @@ impl Table {
             }
         }
 
-        let name = &self.connection.table;
+        let (name, timeout) = (&self.connection.table, self.timeout);
         let source = script::source(name, &sets, &chains);
-        if let Some(source) = &source {
-            let listing = || format!("{source}list table inet {name}\n").into_bytes();
-            program::load(&["-f", "-"], source.as_bytes(), listing, self.timeout).await?;
+        let mut runs: Vec<Run> = Vec::new();
+        if let Some(source) = source.clone() {
+            let listing = format!("{source}list table inet {name}\n").into_bytes();
+            runs.push(Box::pin(async move {
+                program::load(&["-f", "-"], source.as_bytes(), || listing, timeout).await
+            }));
         }
         let typed = chains
             .iter()
@@ -82,11 +98,48 @@ impl Table {
             let sets = if source.is_some() { &[][..] } else { &sets };
             let commands = script::json(name, sets, &chains);
             let json = serde_json::to_vec(&commands).map_err(std::io::Error::from)?;
-            let listing = || script::json_with_listing(name, &commands);
-            program::load(&["-j", "-f", "-"], &json, listing, self.timeout).await?;
+            let name = name.clone();
+            runs.push(Box::pin(async move {
+                let listing = || script::json_with_listing(&name, &commands);
+                program::load(&["-j", "-f", "-"], &json, listing, timeout).await
+            }));
         }
+        // Without rules there is nothing else for the caller to get on with.
+        self.run(
+            runs,
+            if comments.is_empty() {
+                Duration::MAX
+            } else {
+                self.patience
+            },
+        )
+        .await?;
         self.write_records(&chains)?;
         Ok(json || source.is_some() || !chains.is_empty())
+    }
+
+    async fn run(
+        &mut self,
+        runs: Vec<Run>,
+        patience: Duration,
+    ) -> Result<(), Error> {
+        let outcome = |joined: Result<_, _>| joined.map_err(std::io::Error::from)?;
+        let earlier = self.running.try_join_next();
+        if runs.is_empty() {
+            return Ok(());
+        }
+        earlier.map_or(Ok(()), outcome)?;
+        if !self.running.is_empty() {
+            return Err(Error::Busy);
+        }
+        self.running.spawn(async move {
+            for run in runs {
+ run.await?;
+            }
+            Ok(())
+        });
+        let joined = tokio::time::timeout(patience, self.running.join_next()).await;
+        joined.ok().flatten().map_or(Err(Error::Busy), outcome)
     }
 
     fn write_records(&mut self, chains: &[&Chain]) -> Result<(), Error> {

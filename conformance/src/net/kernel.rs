@@ -1,12 +1,13 @@
-//! Reads a node's kernel state without going through any of portway's code.
+//! Reads a node's kernel state.
 
-use std::fs;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
+use portway_ipvs::{self as ipvs, Client, ServiceEntry, ServiceId};
 
 use super::Host;
 use crate::traffic::Target;
+use crate::wait::block_on;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VirtualServer {
@@ -26,46 +27,61 @@ pub struct RealServer {
 }
 
 impl Host {
-    /// The IPVS table, without firewall-mark services. Cheap enough to poll.
+    /// The IPVS table, without firewall-mark services. Cheap enough to poll. `/proc/net/ip_vs` would
+    /// not do: it skips entries when other namespaces have some too.
     pub fn virtual_servers(&self) -> Result<Vec<VirtualServer>> {
-        let text = self.enter(|| fs::read_to_string("/proc/thread-self/net/ip_vs"))?;
-        let mut servers: Vec<VirtualServer> = Vec::new();
-        let mut listed = false;
-        for line in text.lines().skip(3) {
-            match line.split_whitespace().collect::<Vec<_>>()[..] {
-                [protocol @ ("TCP" | "UDP" | "SCTP"), address, scheduler, ..] => {
-                    listed = true;
-                    servers.push(VirtualServer {
-                        protocol: protocol.to_owned(),
-                        address: hex_address(address)?,
-                        scheduler: scheduler.to_owned(),
-                        real_servers: Vec::new(),
-                    });
-                }
-                ["->", address, _, weight, active, inactive] if listed => {
-                    servers
-                        .last_mut()
-                        .context("no virtual server")?
-                        .real_servers
-                        .push(RealServer {
-                            address: hex_address(address)?,
-                            weight: weight.parse()?,
-                            active: active.parse()?,
-                            inactive: inactive.parse()?,
-                        });
-                }
-                _ => listed = false,
-            }
-        }
-        Ok(servers)
+        self.read_ipvs(async |client| client.services().await)
     }
 
     pub fn virtual_server(&self, target: Target) -> Result<VirtualServer> {
-        let mut servers = self.virtual_servers()?.into_iter();
-        let found = servers.find(|server| {
-            server.address == target.address && server.protocol == target.protocol.name()
-        });
+        let protocol = [
+            ipvs::Protocol::Tcp,
+            ipvs::Protocol::Udp,
+            ipvs::Protocol::Sctp,
+        ][target.protocol as usize];
+        let id = ServiceId::new(protocol, target.address);
+        let found = self
+            .read_ipvs(async |client| Ok(Vec::from_iter(client.service(id).await?)))?
+            .pop();
         found.with_context(|| format!("{} has no virtual server for {target}", self.name))
+    }
+
+    /// Nothing, on a kernel without IPVS.
+    fn read_ipvs(
+        &self,
+        list: impl AsyncFnOnce(&mut Client) -> Result<Vec<ServiceEntry>, ipvs::Error>,
+    ) -> Result<Vec<VirtualServer>> {
+        let read = async {
+            let mut client = Client::connect().await?;
+            let mut servers = Vec::new();
+            for ServiceEntry { service, .. } in list(&mut client).await? {
+                let ServiceId::Address { protocol, address } = service.id else {
+                    continue;
+                };
+                let real_servers =
+                    client
+                        .servers(service.id)
+                        .await?
+                        .into_iter()
+                        .map(|it| RealServer {
+                            address: it.server.address,
+                            weight: it.server.weight,
+                            active: it.active,
+                            inactive: it.inactive,
+                        });
+                servers.push(VirtualServer {
+                    protocol: format!("{protocol:?}").to_uppercase(),
+                    address,
+                    scheduler: service.scheduler.to_string(),
+                    real_servers: real_servers.collect(),
+                });
+            }
+            Ok(servers)
+        };
+        self.enter(|| match block_on(read) {
+            Err(ipvs::Error::Unavailable) => Ok(Vec::new()),
+            result => result,
+        })
     }
 
     /// Everything that a proxy programs, as the usual tools print it.
@@ -75,14 +91,4 @@ impl Host {
             nft list ruleset";
         Ok(self.output(&["sh", "-c", script])?.stdout)
     }
-}
-
-/// Parses `0A600001:0050` or `[fd00:0096:...:0001]:0050`.
-fn hex_address(text: &str) -> Result<SocketAddr> {
-    let (ip, port) = text.rsplit_once(':').context("no port")?;
-    let ip: IpAddr = match ip.strip_prefix('[') {
-        Some(v6) => v6.trim_end_matches(']').parse()?,
-        None => Ipv4Addr::from_bits(u32::from_str_radix(ip, 16)?).into(),
-    };
-    Ok(SocketAddr::new(ip, u16::from_str_radix(port, 16)?))
 }

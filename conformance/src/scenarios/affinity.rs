@@ -8,6 +8,7 @@ use super::prelude::*;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
 scenario(a_client_sticks_to_one_backend_on_every_front),
+scenario(a_client_sticks_to_one_backend_on_every_front).on_nftables(),
 scenario(it_holds_under_external_policy_local),
 scenario(different_clients_get_different_backends),
 scenario(it_can_be_switched_on_and_off),

@@ -5,6 +5,7 @@ use super::prelude::*;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario(every_kind_of_client_reaches_them),
+        scenario(every_kind_of_client_reaches_them).on_nftables(),
         scenario(no_backends_means_refusal_on_every_front),
         scenario(other_ports_still_reach_the_addresses_owner),
         scenario(ip_mode_proxy_and_host_names_are_not_captured),

@@ -7,6 +7,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(streams_pass_on_every_front),
         scenario(fragmented_ipv4_datagrams_pass_on_every_front),
         scenario(fragmented_ipv6_datagrams_pass_on_every_front),
+        scenario(a_bridged_pods_ipv6_fragments_pass)
+            .differs("br_netfilter joins them, and IPVS then finds the datagram too big"),
         scenario(requests_pass_a_narrow_path_to_the_backend),
         scenario(replies_pass_a_narrow_path_to_the_client),
         scenario(a_vxlan_overlay_carries_them_with_one_translation).own_world(),
@@ -37,8 +39,21 @@ fn fragmented_ipv4_datagrams_pass_on_every_front(t: &Case) -> Result<()> {
 
 fn fragmented_ipv6_datagrams_pass_on_every_front(t: &Case) -> Result<()> {
     on_every_path(t, |client, front| {
+        if t.kind.uses_ipvs() && CLUSTER_CIDR.v4.contains(&client.ips.v4) {
+            return Ok(());
+        }
         carries(client, &front.udp().v6(), FRAGMENTED_DATAGRAM)
     })
+}
+
+fn a_bridged_pods_ipv6_fragments_pass(t: &Case) -> Result<()> {
+    let b = t.backend(B, "b")?;
+    let web = t.service("web").port(80).backed_by(&[&b])?;
+    carries(
+        &t.pod(A)?,
+        &web.cluster_ip(80).udp().v6(),
+        FRAGMENTED_DATAGRAM,
+    )
 }
 
 fn requests_pass_a_narrow_path_to_the_backend(t: &Case) -> Result<()> {

@@ -5,6 +5,7 @@ use super::prelude::*;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario(only_listed_sources_reach_the_load_balancer_ip),
+        scenario(only_listed_sources_reach_the_load_balancer_ip).on_nftables(),
         scenario(ranges_apply_under_policy_local_too),
         scenario(a_range_that_covers_the_node_admits_it),
         scenario(a_family_with_no_range_is_open),

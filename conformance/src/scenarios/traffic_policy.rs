@@ -9,6 +9,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(external_local_gives_outside_clients_local_backends_and_keeps_their_address),
         scenario(external_local_drops_outside_clients_with_no_local_backend),
         scenario(external_local_gives_pods_and_the_node_every_backend),
+        scenario(external_local_gives_pods_and_the_node_every_backend).on_nftables(),
         scenario(external_local_serves_pods_and_the_node_with_no_local_backend),
         scenario(with_both_policies_local_pods_get_every_backend_on_external_fronts),
         scenario(local_terminating_endpoints_serve_though_remote_ones_are_ready),

@@ -30,6 +30,9 @@ const LIMIT_INTERVAL: Duration = Duration::from_millis(100);
 /// A backstop: the table and the routes announce their changes, but a route that goes with its
 /// device does not.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(600);
+/// A failure that persists is logged this often, and only so many different ones in that time.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_LOGGED: usize = 30;
 /// So that an endless stream of updates cannot keep the engine from syncing.
 const UPDATES_PER_SYNC: usize = 4096;
 
@@ -54,6 +57,8 @@ pub(super) struct Engine {
     news: News,
     api_servers: Vec<SocketAddr>,
     ready: bool,
+    /// Failures that were logged lately.
+    logged: Vec<(String, Instant)>,
 }
 
 impl Engine {
@@ -92,6 +97,7 @@ impl Engine {
             news: News::default(),
             api_servers: Vec::new(),
             ready: false,
+            logged: Vec::new(),
         };
         engine.describe_this_node();
         Ok(engine)
@@ -206,6 +212,7 @@ impl Engine {
     }
 
     async fn resync(&mut self, report: &mut Report) {
+        self.health.queued();
         let mut news = std::mem::take(&mut self.news);
         if news.addresses {
             let kernel = self.reconciler.kernel();
@@ -230,6 +237,7 @@ impl Engine {
     }
 
     async fn tend(&mut self, report: &mut Report) {
+        self.health.queued();
         let is_node = |address| self.catalog.is_node_address(address);
         self.reconciler.tend(Instant::now(), is_node, report).await;
         if let Some(api) = &self.handles.api {
@@ -250,7 +258,13 @@ impl Engine {
                 routes, ipvs, "repairing kernel entries that another program changed"
             );
         }
+        let now = Instant::now();
+        self.logged.retain(|(_, at)| now < *at + REPEAT_INTERVAL);
         for message in &report.messages {
+            if self.logged.len() >= MAX_LOGGED || self.logged.iter().any(|(it, _)| it == message) {
+                continue;
+            }
+            self.logged.push((message.clone(), now));
             warn!(
                 failures = report.failures,
                 "a kernel operation failed and will be retried: {message}"

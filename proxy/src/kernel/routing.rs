@@ -12,8 +12,8 @@ use rtnetlink::{
         AddressFamily,
         link::{LinkAttribute, LinkMessage},
         route::{
-            RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope,
-            RouteType,
+            RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteProtocol,
+            RouteScope, RouteType,
         },
         rule::{RuleAction, RuleAttribute, RuleMessage},
     },
@@ -24,6 +24,7 @@ use rtnetlink::{
 pub(super) const OURS: u8 = 201;
 const LOCAL_TABLE: u8 = 255;
 const LOOPBACK_INDEX: u32 = 1;
+const IPV6_MINIMUM_MTU: u32 = 1280;
 /// After the local table and before the rules of network plugins.
 const RULE_PRIORITY: u32 = 90;
 /// Calico handles IPVS traffic only where it finds a link of this name.
@@ -82,6 +83,17 @@ impl Route {
         message
             .attributes
             .extend(source.map(|it| RouteAttribute::PrefSource(it.into())));
+        if self.address.is_ipv6() {
+            // The kernel ignores "too big" errors for a local route, so the host would never learn
+            // that a backend's path is narrower than the loopback device. It can still take in more.
+            let metrics = [
+                RouteMetric::Mtu(IPV6_MINIMUM_MTU),
+                RouteMetric::Advmss(65_000),
+            ];
+            message
+                .attributes
+                .push(RouteAttribute::Metrics(metrics.into()));
+        }
         message
     }
 

@@ -10,6 +10,8 @@ mod report;
 mod servers;
 mod settings;
 mod table;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 use std::{

@@ -52,6 +52,7 @@ fn zone(headless: bool, fronts: &[&str], exports: &[(&str, u16, &str)]) -> Entry
         }
     };
     let slice = |&(cluster, port, endpoints): &(&str, u16, &str)| EndpointSlice {
+        headless: false,
         key: key.clone(),
         service: None,
         import: None,

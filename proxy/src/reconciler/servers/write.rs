@@ -98,7 +98,8 @@ impl Servers {
 
         for front in std::mem::take(&mut self.pending) {
             self.begin_draining(front, deadline);
-            if report.blocks(front) {
+            // With its last old backend gone, a front may be due its own scheduler again.
+            if report.blocks(front) || self.service_request(front, report).is_some() {
                 self.pending.insert(front);
             }
         }

@@ -23,6 +23,8 @@ const BEFORE_SNAT: i32 = 90;
 /// After every translation, so that it sees where a packet is really going.
 const BEFORE_ROUTING: i32 = 200;
 const BEFORE_FIREWALLS: i32 = -300;
+/// IPVS takes the host's packets at -98, and the nat hook is at -100.
+const BEFORE_IPVS: i32 = -101;
 /// IPVS takes incoming packets at 99, and the nat hook is at 100.
 const AFTER_IPVS: i32 = 110;
 
@@ -186,7 +188,9 @@ impl Fixed<'_> {
             Chain::new("pod_leaves", self.pod_leaves()),
             Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
             Chain::new("chosen", self.chosen()),
-            Chain::new("steer", self.steer()).filter(Hook::Prerouting, BEFORE_ROUTING),
+            Chain::new("steer", self.steer(true)).filter(Hook::Prerouting, BEFORE_ROUTING),
+            Chain::new("steer_output", self.steer(false)).route(BEFORE_IPVS - 1),
+            Chain::new("unmark_output", self.unmark()).filter(Hook::Output, BEFORE_IPVS),
             Chain::new("unmark", self.unmark()).filter(Hook::Input, BEFORE_FIREWALLS),
             Chain::new("guard_input", self.guard_input()).filter(Hook::Input, AFTER_IPVS),
             Chain::new(
@@ -389,13 +393,15 @@ impl Fixed<'_> {
         ]
     }
 
-    fn steer(&self) -> Vec<Rule> {
+    /// The host's own packets need it too: IPVS leaves a packet for a backend on this node's network
+    /// on the route that it had.
+    fn steer(&self, incoming: bool) -> Vec<Rule> {
         let mark = meta(MetaKey::Mark);
         let set_mark = assign(mark.clone(), or(mark, number(self.settings.steering_mark)));
         self.each(Part::Ipvs, |ip| {
             // The kernel cannot send an IPv4 "too big" error from an address that is not local.
             let fragment = header("ip", "frag-off");
-            let allow_fragments = (ip.0 == Family::V4)
+            let allow_fragments = (incoming && ip.0 == Family::V4)
                 .then(|| assign(fragment.clone(), and(fragment, number(0xbfff))));
             self.steered(ip)
                 .map(|rule| {

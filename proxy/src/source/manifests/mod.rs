@@ -3,7 +3,7 @@
 mod document;
 mod files;
 mod notify;
-mod syntax;
+pub(crate) mod syntax;
 #[cfg(test)]
 mod tests;
 mod tracker;
