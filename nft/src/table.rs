@@ -118,11 +118,7 @@ impl Table {
         Ok(json || source.is_some() || !chains.is_empty())
     }
 
-    async fn run(
-        &mut self,
-        runs: Vec<Run>,
-        patience: Duration,
-    ) -> Result<(), Error> {
+    async fn run(&mut self, runs: Vec<Run>, patience: Duration) -> Result<(), Error> {
         let outcome = |joined: Result<_, _>| joined.map_err(std::io::Error::from)?;
         let earlier = self.running.try_join_next();
         if runs.is_empty() {
@@ -134,7 +130,7 @@ impl Table {
         }
         self.running.spawn(async move {
             for run in runs {
- run.await?;
+                run.await?;
             }
             Ok(())
         });
