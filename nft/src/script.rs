@@ -13,6 +13,8 @@ use crate::{Chain, Field, Rules, Set, SetKind};
 fn is_typed(set: &Set) -> bool {
     !set.key.contains(&Field::Number)
         && !set.value.contains(&Field::Jump)
+        // It would silently make a set of such a map.
+        && set.value.len() <= 1
         && set.kind == SetKind::Exact
 }
 

@@ -33,7 +33,7 @@ pub struct Options {
     job: Option<Job>,
     /// Run the scenarios whose names contain one of these
     names: Vec<String>,
-    /// Run every scenario
+    /// Run every scenario, except those that are slow on the IPVS path and must be named
     #[arg(long, conflicts_with = "names")]
     all: bool,
     /// Print the names and run nothing
@@ -108,6 +108,9 @@ impl Options {
             self.names.is_empty() || self.names.iter().any(|name| scenario.name.contains(name))
         });
         all.retain(|scenario| scenario.applies_to(self.proxy));
+        if self.names.is_empty() && self.proxy.uses_ipvs() {
+            all.retain(|scenario| !scenario.slow_on_ipvs);
+        }
         all.retain(|scenario| {
             if self.compare || self.table {
                 !scenario.portway_only

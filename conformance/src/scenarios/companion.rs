@@ -9,10 +9,12 @@ const LABEL: &str = "service.kubernetes.io/service-proxy-name";
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario(beside_nftables_mode_an_annotation_claims),
-        scenario(beside_iptables_mode_an_annotation_claims),
+        scenario(beside_iptables_mode_an_annotation_claims).slow_on_ipvs(),
         scenario(beside_ipvs_mode_it_keeps_to_the_excluded_ranges).ipvs_only(),
-        scenario(beside_ipvs_mode_the_nftables_path_claims_by_annotation).ipvs_only(),
-        scenario(two_nodes_swap_roles),
+        scenario(beside_ipvs_mode_the_nftables_path_claims_by_annotation)
+            .slow_on_ipvs()
+            .ipvs_only(),
+        scenario(two_nodes_swap_roles).slow_on_ipvs(),
     ];
     all.map(|it| it.own_world().portway_only()).into()
 }
@@ -149,6 +151,18 @@ fn beside_ipvs_mode_it_keeps_to_the_excluded_ranges(t: &Case) -> Result<()> {
     // The virtual server passes to kube-proxy whole, and is neither drained nor deleted.
     labelled.edit().label(LABEL, Value::Null).apply()?;
     client.reaches(&labelled.cluster_ip(80), &[&listed])?;
+    eventually(|| {
+        // kube-proxy refuses a new address until it has filled its last set.
+        for (set, ip) in ["KUBE-CLUSTER-IP", "KUBE-6-CLUSTER-IP"]
+            .iter()
+            .zip(cluster_ips.both())
+        {
+            let entries = node.run(&["ipset", "save", set])?;
+            let ports = entries.matches(&format!(" {ip},")).count();
+            ensure!(ports == Protocol::available().len(), "{set} lacks {ip}");
+        }
+        Ok(())
+    })?;
     throughout(Duration::from_secs(3), || {
         client.still_reaches(&labelled.cluster_ip(80), &[&listed])
     })?;

@@ -101,6 +101,7 @@ pub struct Scenario {
     pub own_world: bool,
     pub portway_only: bool,
     pub ipvs_only: bool,
+    pub slow_on_ipvs: bool,
     pub controller_manager: bool,
     /// Stands in for the proxy under test.
     pub kind: Option<Kind>,
@@ -121,6 +122,7 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         own_world: false,
         portway_only: false,
         ipvs_only: false,
+        slow_on_ipvs: false,
         controller_manager: false,
         kind: None,
         difference: None,
@@ -159,6 +161,15 @@ impl Scenario {
             name: format!("{}_on_nftables", self.name),
             kind: Some(Kind::PortwayNftables),
             ..self.portway_only().ipvs_only()
+        }
+    }
+
+    /// On the IPVS path, runs only when asked for by name: it starts programs that take very long
+    /// under emulation.
+    pub fn slow_on_ipvs(self) -> Self {
+        Self {
+            slow_on_ipvs: true,
+            ..self
         }
     }
 

@@ -11,12 +11,14 @@ use crate::world::Proxy;
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
-        scenario(from_nftables_mode_and_back),
-        scenario(from_iptables_mode_and_back),
-        scenario(from_legacy_iptables_and_back),
+        scenario(from_nftables_mode_and_back).slow_on_ipvs(),
+        scenario(from_iptables_mode_and_back).slow_on_ipvs(),
+        scenario(from_legacy_iptables_and_back).slow_on_ipvs(),
         scenario(from_ipvs_mode_and_back).ipvs_only(),
-        scenario(from_ipvs_mode_to_the_nftables_path_and_back).ipvs_only(),
-        scenario(a_kube_proxy_that_stays_loses_nothing),
+        scenario(from_ipvs_mode_to_the_nftables_path_and_back)
+            .slow_on_ipvs()
+            .ipvs_only(),
+        scenario(a_kube_proxy_that_stays_loses_nothing).slow_on_ipvs(),
         scenario(a_node_changes_paths_and_keeps_nothing_of_the_other).ipvs_only(),
     ];
     all.map(|it| it.own_world().portway_only()).into()
