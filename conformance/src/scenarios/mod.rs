@@ -3,6 +3,7 @@
 mod address_guards;
 mod affinity;
 mod annotations;
+mod api_faults;
 mod changes;
 mod cluster_ip;
 mod companion;
@@ -11,6 +12,7 @@ mod controller_manager;
 mod draining;
 mod external;
 mod failover;
+mod faults;
 mod health_check_port;
 mod health_ports;
 mod import_setup;
@@ -24,6 +26,7 @@ mod masquerade;
 mod neighbours;
 mod node_port;
 mod restart;
+mod rolling_update;
 mod selection;
 mod source_ranges;
 mod statistics;
@@ -42,6 +45,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(address_guards::scenarios());
     all.extend(affinity::scenarios());
     all.extend(annotations::scenarios());
+    all.extend(api_faults::scenarios());
     all.extend(changes::scenarios());
     all.extend(cluster_ip::scenarios());
     all.extend(companion::scenarios());
@@ -50,6 +54,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(draining::scenarios());
     all.extend(external::scenarios());
     all.extend(failover::scenarios());
+    all.extend(faults::scenarios());
     all.extend(health_check_port::scenarios());
     all.extend(health_ports::scenarios());
     all.extend(import_setup::scenarios());
@@ -63,6 +68,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(neighbours::scenarios());
     all.extend(node_port::scenarios());
     all.extend(restart::scenarios());
+    all.extend(rolling_update::scenarios());
     all.extend(selection::scenarios());
     all.extend(source_ranges::scenarios());
     all.extend(statistics::scenarios());
@@ -102,6 +108,7 @@ pub struct Scenario {
     pub portway_only: bool,
     pub ipvs_only: bool,
     pub slow_on_ipvs: bool,
+    pub whatever_the_path: bool,
     pub controller_manager: bool,
     /// Stands in for the proxy under test.
     pub kind: Option<Kind>,
@@ -123,6 +130,7 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         portway_only: false,
         ipvs_only: false,
         slow_on_ipvs: false,
+        whatever_the_path: false,
         controller_manager: false,
         kind: None,
         difference: None,
@@ -150,6 +158,15 @@ impl Scenario {
     pub fn ipvs_only(self) -> Self {
         Self {
             ipvs_only: true,
+            ..self
+        }
+    }
+
+    /// Checks nothing that the data paths do differently, so portway runs it only on nftables, which
+    /// needs no emulator.
+    pub fn whatever_the_path(self) -> Self {
+        Self {
+            whatever_the_path: true,
             ..self
         }
     }
@@ -191,6 +208,8 @@ impl Scenario {
     }
 
     pub fn applies_to(&self, proxy: Kind) -> bool {
-        (proxy.is_portway() || !self.portway_only) && (proxy.uses_ipvs() || !self.ipvs_only)
+        (proxy.is_portway() || !self.portway_only)
+            && (proxy.uses_ipvs() || !self.ipvs_only)
+            && (proxy != Kind::Portway || !self.whatever_the_path)
     }
 }

@@ -29,6 +29,20 @@ impl Response {
 }
 
 impl Host {
+    /// The sum of a metric's series on the proxy's port.
+    pub fn metric(&self, name: &str) -> Result<f64> {
+        let body = self
+            .http_get((crate::net::Pair::LOOPBACK.v4, 10249), "/metrics")?
+            .body;
+        let series = body
+            .lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(name));
+        let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+        values
+            .reduce(|sum, value| sum + value)
+            .with_context(|| format!("no metric {name}"))
+    }
+
     pub fn http_get(&self, address: impl Into<SocketAddr>, path: &str) -> Result<Response> {
         let address = address.into();
         let fetch = || {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::{Dial, Front, Replies, Reply};
+use super::{Dial, Front, Protocol, Replies, Reply, Target};
 use crate::net::Host;
 
 const PAUSE: Duration = Duration::from_millis(20);
@@ -28,13 +28,28 @@ impl Drop for StopOnDrop {
 impl Host {
     /// Connects to the targets in turn, up to 50 times a second, until finished or dropped.
     pub fn load(&self, front: &Front) -> Result<Load> {
+        self.load_from(front, |_, _| None)
+    }
+
+    /// As [`Self::load`], but all TCP connections to one target come from one port.
+    pub fn load_reusing_ports(&self, front: &Front) -> Result<Load> {
+        self.load_from(front, |index, target| {
+            (target.protocol == Protocol::Tcp).then_some(2000 + index as u16)
+        })
+    }
+
+    fn load_from(&self, front: &Front, port: fn(usize, Target) -> Option<u16>) -> Result<Load> {
         let (host, targets) = (self.clone(), front.targets()?);
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = thread::spawn(move || {
             let (mut replies, mut failures) = (Vec::new(), Vec::new());
-            for &target in targets.iter().cycle() {
-                match host.ask(target, Dial::default()) {
+            for (index, &target) in targets.iter().enumerate().cycle() {
+                let dial = Dial {
+                    source_port: port(index, target),
+                    ..Dial::default()
+                };
+                match host.ask(target, dial) {
                     Ok(reply) => replies.push(reply),
                     Err(outcome) => failures.push(format!("{target}: {outcome}")),
                 }

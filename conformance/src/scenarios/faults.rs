@@ -1,0 +1,259 @@
+//! Kills, other programs' edits and a failing `nft`, under traffic.
+
+use std::os::unix::fs::PermissionsExt;
+use std::{env, fs, thread};
+
+use super::prelude::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    [
+        scenario(kills_fail_no_connection_and_leave_no_trace),
+        scenario(what_another_program_removes_is_put_back),
+        scenario(a_hanging_nft_holds_up_only_what_needs_it),
+    ]
+    .map(|it| it.own_world().portway_only())
+    .into()
+}
+
+/// The unit tests kill a fake at every write; this kills the real thing at seeded moments.
+fn kills_fail_no_connection_and_leave_no_trace(t: &Case) -> Result<()> {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    let (client, spec) = (t.outside()?, t.proxy(A));
+    let pods = [t.backend(A, "a")?, t.backend(B, "b")?, t.backend(B, "c")?];
+    let choose = |rng: &mut fastrand::Rng| {
+        let count = rng.usize(1..=pods.len());
+        rng.choose_multiple(&pods, count)
+    };
+    let steady = t
+        .service("steady")
+        .named_port("http", Tcp, 80)
+        .exposed()
+        .backed_by(&[&pods[0]])?;
+    let changing = ["one", "two"].map(|name| t.service(name).port(80).exposed());
+    let mut proxy = spec.start()?;
+    let streams = client.open(&steady.every_front(80))?;
+    let load = client.load(&steady.every_front(80))?;
+
+    for round in 0..5 {
+        // Every other kill comes while the process is still adopting and catching up.
+        if round % 2 == 0 {
+            proxy.is_ready()?;
+        }
+        for service in &changing {
+            let policy = |rng: &mut fastrand::Rng| if rng.bool() { "Local" } else { "Cluster" };
+            let service = (service.clone())
+                .set("externalTrafficPolicy", policy(rng))
+                .set("internalTrafficPolicy", policy(rng))
+                .annotate("scheduler", ["rr", "mh"][rng.usize(..2)]);
+            let service = if rng.bool() {
+                service.affinity(60).source_ranges(&[LAN])
+            } else {
+                service
+            };
+            let service = service.backed_by(&choose(rng))?;
+            if rng.u8(..4) == 0 {
+                service.delete()?;
+            }
+        }
+        // One stays, so that the two families' slices never leave a moment without backends.
+        steady.endpoints(&[vec![&pods[0]], choose(rng)].concat())?;
+        thread::sleep(Duration::from_micros(rng.u64(..10_000)));
+        proxy.kill();
+        proxy = spec.start()?;
+    }
+    proxy.is_ready()?;
+    load.lost_nothing()?;
+    streams.still_reach(&pods[0])?;
+
+    // What all that leaves must be what a clean node gets.
+    proxy.stop()?;
+    let spec = spec.flags(&["--drain-timeout=1s"]);
+    let proxy = spec.start()?;
+    proxy.is_ready()?;
+    let mut history = Vec::new();
+    eventually(|| {
+        history = programmed(t)?;
+        let draining = history.iter().find(|line| line.contains("weight: 0"));
+        ensure!(draining.is_none(), "{draining:?}");
+        throughout(Duration::from_secs(3), || {
+            (programmed(t)? == history)
+                .then_some(())
+                .context("still changing")
+        })
+    })?;
+    proxy.stop()?;
+    t.node(A).run(&["portway", "cleanup"])?;
+    spec.start()?.is_ready()?;
+    eventually(|| {
+        let fresh = programmed(t)?;
+        let only_in = |these: &[String], those: &[String]| {
+            Vec::from_iter(these.iter().filter(|it| !those.contains(it)).cloned())
+        };
+        ensure!(
+            fresh == history,
+            "history left {:#?} and lacks {:#?}",
+            only_in(&history, &fresh),
+            only_in(&fresh, &history)
+        );
+        Ok(())
+    })
+}
+
+/// What portway keeps on node A, less what packets add and which slot a backend has.
+fn programmed(t: &Case) -> Result<Vec<String>> {
+    let node = t.node(A);
+    let mut lines: Vec<_> = node
+        .sh("ip route show table all proto 201; ip -6 route show table all proto 201")?
+        .lines()
+        .map(str::to_owned)
+        .collect();
+    for server in node.virtual_servers()? {
+        let name = format!(
+            "{} {} {}",
+            server.protocol, server.address, server.scheduler
+        );
+        lines.extend(
+            server
+                .real_servers
+                .iter()
+                .map(|it| format!("{name} {} weight: {}", it.address, it.weight)),
+        );
+        lines.push(name);
+    }
+    let table: Value =
+        serde_json::from_str(&node.run(&["nft", "-j", "list table inet portway"])?)?;
+    for (kind, object) in table["nftables"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_object)
+        .flatten()
+    {
+        let name = object["name"].as_str().unwrap_or_default();
+        lines.push(format!(
+            "{kind} {name} {} {}",
+            object["chain"], object["comment"]
+        ));
+        for element in object["elem"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|_| !name.starts_with("affinity"))
+        {
+            let mut element = element.clone();
+            if name.contains("slots") {
+                element[0]["concat"][3] = Value::Null;
+            }
+            lines.push(format!("{name} {element}"));
+        }
+    }
+    lines.sort();
+    Ok(lines)
+}
+
+fn what_another_program_removes_is_put_back(t: &Case) -> Result<()> {
+    // With so long a period, only a notification or the cheap check can find these.
+    let proxy = t
+        .proxy(A)
+        .flags(&["--ipvs-sync-period=1h", "--iptables-sync-period=1h"])
+        .start()?;
+    let (client, b) = (t.outside()?, t.backend(B, "b")?);
+    let web = t
+        .service("web")
+        .named_port("http", Tcp, 80)
+        .exposed()
+        .backed_by(&[&b])?;
+    let fronts = web.every_front(80);
+    client.reaches(&fronts, &[&b])?;
+    proxy.is_ready()?;
+    let (vip, real) = (web.cluster_ips()[0], b.host.ips.v4);
+    let mut mishaps = vec![
+        "nft flush ruleset".to_owned(),
+        "nft flush set inet portway fronts4".to_owned(),
+        "nft flush chain inet portway postrouting".to_owned(),
+        format!("nft add element inet portway dropped4 {{ {vip} . tcp . 80 }}"),
+    ];
+    if t.kind.uses_ipvs() {
+        mishaps.extend([
+            format!("ip route del local {vip} table local"),
+            "ip rule del pref 90".to_owned(),
+            "ip link del kube-ipvs0".to_owned(),
+            "ipvsadm -C".to_owned(),
+            format!("ipvsadm -e -t {vip}:80 -r {real}:8080 -m -w 0"),
+        ]);
+    }
+    let before = programmed(t)?;
+    let load = client.load(&fronts)?;
+    for mishap in &mishaps {
+        let repairs = t.node(A).metric("portway_repairs_total")?;
+        t.node(A).sh(mishap)?;
+        eventually(|| {
+            ensure!(
+                t.node(A).metric("portway_repairs_total")? > repairs,
+                "no repair was counted"
+            );
+            Ok(())
+        })
+        .and_then(|()| client.reaches(&fronts, &[&b]))
+        .with_context(|| format!("after {mishap}"))?;
+    }
+    // Only a connection that is under way at that very moment may be lost.
+    let (_, failures) = load.finish()?;
+    ensure!(failures.len() <= mishaps.len(), "{failures:?}");
+    ensure!(programmed(t)? == before, "the repairs changed the node");
+    Ok(())
+}
+
+fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
+    let (path, hold) = (env::var("PATH")?, t.directory().join("hold"));
+    let script = format!(
+        "#!/bin/sh\nwhile [ -e {} ]; do sleep 0.5; done\nPATH={path} exec nft \"$@\"\n",
+        hold.display()
+    );
+    fs::set_permissions(t.write("nft", script)?, fs::Permissions::from_mode(0o755))?;
+    let proxy = t
+        .proxy(A)
+        .env("PATH", &format!("{}:{path}", t.directory().display()));
+    let proxy = proxy
+        .flags(&["--ipvs-sync-period=1s", "--iptables-sync-period=1s"])
+        .start()?;
+    let (client, old, new) = (t.pod(A)?, t.backend(B, "old")?, t.backend(B, "new")?);
+    let plain = t
+        .service("plain")
+        .named_port("http", Tcp, 80)
+        .backed_by(&[&old])?;
+    client.reaches(&plain.cluster_ip(80), &[&old])?;
+    proxy.is_ready()?;
+    let livez = |status| {
+        eventually(|| {
+            let found = t
+                .node(A)
+                .http_get((Pair::LOOPBACK.v4, 10256), "/livez")?
+                .status;
+            ensure!(found == status, "/livez says {found}");
+            Ok(())
+        })
+    };
+
+    let load = client.load(&plain.cluster_ip(80))?;
+    fs::write(&hold, "")?;
+    // It needs a chain that is not there yet: for its limit, or to pick one of two.
+    let needy = t
+        .service("needy")
+        .named_port("http", Tcp, 80)
+        .annotate("max-connections", 500)
+        .backed_by(&[&old, &new])?;
+    proxy.logs(&["nft is slow"])?;
+    plain.endpoints(&[&new])?;
+    client.reaches(&plain.cluster_ip(80), &[&new])?;
+    livez(503)?;
+    ensure!(
+        t.node(A).metric("portway_kernel_failures_total")? > 0.0,
+        "no failure was counted"
+    );
+
+    fs::remove_file(&hold)?;
+    client.reaches(&needy.cluster_ip(80), &[&old, &new])?;
+    livez(200)?;
+    load.lost_nothing().map(drop)
+}

@@ -1,0 +1,69 @@
+//! Every backend is replaced, one at a time, as a Deployment does it.
+
+use super::prelude::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![scenario(no_scheduler_fails_a_connection).portway_only()]
+}
+
+fn no_scheduler_fails_a_connection(t: &Case) -> Result<()> {
+    let client = t.pod(A)?;
+    let pods = [
+        t.backend(A, "old-a")?,
+        t.backend(B, "old-b")?,
+        t.backend(A, "new-a")?,
+        t.backend(B, "new-b")?,
+    ];
+    let mut services = Vec::new();
+    for scheduler in ["rr", "lc", "sh", "mh"] {
+        let spec = |name: &str| {
+            let spec = t
+                .service(name)
+                .single_stack("IPv4")
+                .annotate("scheduler", scheduler);
+            spec.named_port("http", Tcp, 80).named_port("dns", Udp, 80)
+        };
+        services.extend([
+            spec(scheduler).apply()?,
+            spec(&format!("{scheduler}-sticky")).affinity(600).apply()?,
+        ]);
+    }
+    let list = |backends: &[&Backend]| {
+        in_parallel(&services, |it| {
+            t.apply(it.slices(it.name(), None, backends)[0].clone())
+        })?;
+        t.settle()
+    };
+    let fronts = Front(services.iter().flat_map(|it| it.cluster_ip(80).0).collect());
+    list(&[&pods[0], &pods[1]])?;
+    let datagrams = client.open(&fronts.udp())?;
+    let load = client.load_reusing_ports(&fronts)?;
+
+    for step in 0..2 {
+        let [leaving, staying, coming] = [0, 1, 2].map(|offset| &pods[step + offset]);
+        let streams = client.open(&fronts.tcp())?;
+        list(&[&leaving.terminating(), staying, coming])?;
+        let answers = client.tally(&fronts.tcp(), 2)?;
+        ensure!(
+            answers.of(leaving).0.is_empty(),
+            "new connections go to {:?}",
+            answers.counts()
+        );
+        datagrams.are_alive()?;
+        list(&[staying, coming])?;
+        streams.are_alive()?;
+        leaving.stop();
+        for flow in &datagrams.0 {
+            flow.set_timeout(Duration::from_secs(1))?;
+            eventually(|| Ok(flow.ask()?))
+                .with_context(|| format!("the flow to {} should move", flow.target))?;
+        }
+    }
+    let answers = load.lost_nothing()?;
+    ensure!(
+        answers.0.len() > fronts.0.len(),
+        "only {} connections were made, so no port was reused",
+        answers.0.len()
+    );
+    Ok(())
+}
