@@ -53,6 +53,10 @@ impl Host {
             ("net.ipv6.conf.all.accept_dad", "0"),
             ("net.ipv6.conf.default.accept_dad", "0"),
             ("net.ipv6.conf.default.router_solicitations", "0"),
+            // A packet sent before its front is programmed would draw a redirect around the node.
+            ("net.ipv4.conf.all.accept_redirects", "0"),
+            ("net.ipv4.conf.default.accept_redirects", "0"),
+            ("net.ipv6.conf.default.accept_redirects", "0"),
             // A suppressed ICMP error would make a refusal look like a drop.
             ("net.ipv4.icmp_ratemask", "0"),
             ("net.ipv6.icmp.ratemask", "\n"),

@@ -7,9 +7,10 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(streams_pass_on_every_front),
         scenario(fragmented_ipv4_datagrams_pass_on_every_front),
         scenario(fragmented_ipv6_datagrams_pass_on_every_front),
-        scenario(a_bridged_pods_ipv6_fragments_pass)
-            .differs("br_netfilter joins them, and IPVS then finds the datagram too big"),
+        scenario(large_ipv6_datagrams_pass_from_the_node_and_its_pods)
+            .differs("IPVS sees them whole, before fragmenting or after br_netfilter has joined them, and finds them too big"),
         scenario(requests_pass_a_narrow_path_to_the_backend),
+        scenario(requests_pass_a_narrow_path_to_the_backend).on_nftables(),
         scenario(replies_pass_a_narrow_path_to_the_client),
         scenario(a_vxlan_overlay_carries_them_with_one_translation).own_world(),
         scenario(a_segment_outside_the_window_does_not_break_a_stream),
@@ -39,21 +40,21 @@ fn fragmented_ipv4_datagrams_pass_on_every_front(t: &Case) -> Result<()> {
 
 fn fragmented_ipv6_datagrams_pass_on_every_front(t: &Case) -> Result<()> {
     on_every_path(t, |client, front| {
-        if t.kind.uses_ipvs() && CLUSTER_CIDR.v4.contains(&client.ips.v4) {
+        if t.kind.uses_ipvs() && client.node.is_some() {
             return Ok(());
         }
         carries(client, &front.udp().v6(), FRAGMENTED_DATAGRAM)
     })
 }
 
-fn a_bridged_pods_ipv6_fragments_pass(t: &Case) -> Result<()> {
+fn large_ipv6_datagrams_pass_from_the_node_and_its_pods(t: &Case) -> Result<()> {
     let b = t.backend(B, "b")?;
     let web = t.service("web").port(80).backed_by(&[&b])?;
-    carries(
-        &t.pod(A)?,
-        &web.cluster_ip(80).udp().v6(),
-        FRAGMENTED_DATAGRAM,
-    )
+    let front = web.cluster_ip(80).udp().v6();
+    in_parallel([&t.pod(A)?, t.node(A)], |client| {
+        carries(client, &front, FRAGMENTED_DATAGRAM)
+    })
+    .map(drop)
 }
 
 fn requests_pass_a_narrow_path_to_the_backend(t: &Case) -> Result<()> {
