@@ -5,7 +5,7 @@ source hack/lib/tools.sh
 source hack/lib/guest.sh
 
 need_scenario_tools() {
-    need ipset:ipset conntrack:conntrack dig:bind9-dnsutils \
+    need ipset:ipset conntrack:conntrack dig:bind9-dnsutils prometheus:prometheus \
         redis-server:redis-server redis-sentinel:redis-sentinel redis-cli:redis-tools
     need_iptables
     need_control_plane

@@ -4,7 +4,10 @@ use std::{ffi::OsString, net::IpAddr, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::config::{self, Config, Flags};
+use crate::{
+    config::{self, Config, Flags, Logging},
+    inspect::{Selector, Source, Target},
+};
 
 /// A Kubernetes service proxy on IPVS and nftables.
 ///
@@ -33,7 +36,13 @@ pub struct Cli {
 
 #[derive(Clone, Debug, Subcommand)]
 pub enum Command {
-    /// Print what would be programmed for some manifests; needs no privileges
+    /// Show the running proxy's Services, their backends and their traffic
+    Status(StatusArgs),
+    /// Say what happens to a connection, and why
+    Explain(ExplainArgs),
+    /// Check this node and its cluster, and name the remedy for what is wrong
+    Doctor(Format),
+    /// Print what would be programmed, for the cluster or for some manifests
     Plan(PlanArgs),
     /// Remove everything that portway put in this node's kernel, and nothing else
     Cleanup(CleanupArgs),
@@ -51,18 +60,64 @@ pub enum Command {
 }
 
 #[derive(Clone, Debug, Args)]
-pub struct PlanArgs {
-    /// A manifest, a folder of them, or - for standard input
-    #[arg(short = 'f', long = "filename", value_name = "PATH", required = true, num_args = 1..)]
-    pub files: Vec<PathBuf>,
+pub struct StatusArgs {
+    /// A namespace, or one Service to see in full [default: all]
+    #[arg(value_name = "NAMESPACE[/NAME]")]
+    pub selector: Option<Selector>,
 
-    /// How to print the plan
-    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
-    pub output: Output,
+    /// Show it again every two seconds
+    #[arg(short, long)]
+    pub watch: bool,
+
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct ExplainArgs {
+    /// Where the client connects: ADDRESS:PORT[/PROTOCOL], or NAMESPACE/NAME
+    pub target: Target,
+
+    /// The client: its address, or pod, node or outside [default: pod, or outside for external addresses]
+    #[arg(long, value_name = "CLIENT")]
+    pub from: Option<Source>,
+
+    #[command(flatten)]
+    pub files: Files,
+
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct PlanArgs {
+    /// Print only how this node's kernel differs from the plan; changes nothing
+    #[arg(long)]
+    pub diff: bool,
+
+    #[command(flatten)]
+    pub files: Files,
+
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct Files {
+    /// Read a manifest, a folder of them, or - for standard input, and need no cluster or privileges
+    #[arg(short = 'f', long = "filename", value_name = "PATH", num_args = 1..)]
+    pub paths: Vec<PathBuf>,
 
     /// The node's addresses, for NodePorts
     #[arg(long = "node-ip", value_name = "IP", value_delimiter = ',', value_parser = |text: &str| config::parse::ip(text.trim()))]
     pub node_ips: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct Format {
+    /// How to print the answer
+    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
+    pub output: Output,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -100,13 +155,42 @@ impl Cli {
 
     /// Reads the configuration file, if any, and combines it with the flags.
     pub fn config(&self) -> Result<Config, config::Error> {
-        let mut config = Config::load(&self.flags)?;
-        if let Some(Command::Plan(plan)) = &self.command
-            && !plan.node_ips.is_empty()
+        self.load(&self.flags)
+    }
+
+    /// As [`Self::config`], with another command line's flags where this one has none.
+    pub fn config_over(&self, arguments: &[String]) -> anyhow::Result<Config> {
+        let base = Self::try_parse_from(arguments.iter().map(|it| respell(it.into())))?;
+        Ok(self.load(&self.flags.over(base.flags))?)
+    }
+
+    fn load(&self, flags: &Flags) -> Result<Config, config::Error> {
+        let mut config = Config::load(flags)?;
+        if let Some(
+            Command::Plan(PlanArgs { files, .. }) | Command::Explain(ExplainArgs { files, .. }),
+        ) = &self.command
+            && !files.node_ips.is_empty()
         {
-            config.policy.node_ips.clone_from(&plan.node_ips);
+            config.policy.node_ips.clone_from(&files.node_ips);
         }
         Ok(config)
+    }
+
+    /// For when there is no [`Self::config`] to say.
+    pub fn logging(&self) -> Logging {
+        Logging {
+            format: self.flags.log_format(),
+            ..Logging::default()
+        }
+    }
+
+    /// Whether the command only prints an answer.
+    pub fn is_question(&self) -> bool {
+        use Command::{Doctor, Explain, Plan, Status};
+        matches!(
+            self.command,
+            Some(Status(_) | Explain(_) | Doctor(_) | Plan(_))
+        )
     }
 }
 
@@ -143,7 +227,10 @@ mod tests {
         let Some(Command::Plan(plan)) = cli.command() else {
             panic!("not plan")
         };
-        assert_eq!((plan.files.len(), plan.output), (3, Output::Json));
+        assert_eq!(
+            (plan.files.paths.len(), plan.format.output),
+            (3, Output::Json)
+        );
     }
 
     #[test]

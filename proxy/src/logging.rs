@@ -1,6 +1,6 @@
 //! Logs on standard error, one line each, as text or as Kubernetes' JSON.
 
-use std::fmt;
+use std::{fmt, io::Write as _};
 
 use serde_json::{Map, Value, json};
 use tracing::{
@@ -17,9 +17,11 @@ use tracing_subscriber::{
 
 use crate::config::{LogFormat, Logging};
 
-/// Sets up logging for the process. Later calls do nothing.
-pub fn init(logging: &Logging) {
+/// Sets up logging for the process. Later calls do nothing. A command whose output is an answer is
+/// `quiet`: it leaves out the news of its progress.
+pub fn init(logging: &Logging, quiet: bool) {
     let (ours, libraries) = match logging.verbosity {
+        0 if quiet => (LevelFilter::WARN, LevelFilter::ERROR),
         0..=2 => (LevelFilter::INFO, LevelFilter::ERROR),
         3..=4 => (LevelFilter::DEBUG, LevelFilter::WARN),
         _ => (LevelFilter::TRACE, LevelFilter::DEBUG),
@@ -37,6 +39,14 @@ pub fn init(logging: &Logging) {
         .with(filter)
         .with(output)
         .try_init();
+}
+
+/// Reports the error that ends the process.
+pub fn fatal(format: LogFormat, error: &anyhow::Error) {
+    match format {
+        LogFormat::Json => tracing::error!(error = format!("{error:#}"), "exiting"),
+        LogFormat::Text => drop(writeln!(std::io::stderr(), "portway: {error:#}")),
+    }
 }
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::net::{Node, Pair, Range};
 use crate::traffic::{Backend, Front, Protocol, Target};
-use crate::world::Case;
+use crate::world::{Case, items};
 
 /// A Service yet to be applied: dual-stack, with no selector.
 #[derive(Clone)]
@@ -330,10 +330,6 @@ impl<'a> Service<'a> {
     pub fn is_warned(&self, words: &[&str]) -> Result<Value> {
         self.spec.case.is_warned(&self.object, words)
     }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn address(text: &Value) -> Option<IpAddr> {

@@ -1,6 +1,7 @@
 //! A network, an API server that knows its nodes, and the proxies on them.
 
 mod case;
+mod commands;
 mod proxy;
 
 use std::fmt::Write;
@@ -15,6 +16,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 pub use case::Case;
+pub use commands::{has_line, items};
 pub use proxy::{Kind, Proxy, ProxySpec};
 
 use crate::cluster::Api;

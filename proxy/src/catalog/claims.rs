@@ -10,7 +10,7 @@ use std::{
 use super::{Dependency, objects::remove_from};
 use crate::model::{Kind, Origin, Protocol, Service, ServiceKey};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ClaimKind {
     #[serde(rename = "ClusterIP")]
     ClusterIp,

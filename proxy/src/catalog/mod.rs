@@ -3,6 +3,7 @@
 mod claims;
 mod dependencies;
 mod guards;
+mod lookup;
 mod nodes;
 mod objects;
 mod this_node;

@@ -23,6 +23,15 @@ impl Exit {
         ),
         (Self::NotFound, "No Service matches."),
     ];
+
+    /// Success if all is well, and otherwise a problem.
+    pub(super) fn judge(is_well: bool) -> Self {
+        if is_well {
+            Self::Success
+        } else {
+            Self::Problem
+        }
+    }
 }
 
 impl From<Exit> for ExitCode {

@@ -1,14 +1,22 @@
 //! The subcommands that do one thing and exit.
 
 mod cleanup;
+mod diff;
+mod doctor;
 mod exit;
+mod explain;
 mod leftovers;
 mod manuals;
+mod objects;
 mod output;
 mod plan;
+mod status;
 
 pub use cleanup::cleanup;
+pub use doctor::doctor;
 pub use exit::Exit;
+pub use explain::explain;
 pub use leftovers::leftovers;
 pub use manuals::{completions, man};
 pub use plan::plan;
+pub use status::status;

@@ -1,120 +1,97 @@
 //! `portway plan`: what would be programmed.
 
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use super::output;
+use super::{
+    Exit, diff, objects,
+    output::{self, BAD, Cell, DOUBTFUL, plain, styled},
+};
 use crate::{
-    catalog::{Catalog, Dependency, ThisNode},
-    cli::{Output, PlanArgs},
-    config::Config,
-    model::{ServiceKey, TrafficPolicy, Update},
-    plan::{Backend, Front, PortPlan, ServicePlan},
-    source::manifests,
+    cli::{Cli, Output, PlanArgs},
+    inspect::{BackendView, FrontView, ServiceView},
+    model::TrafficPolicy,
 };
 
-pub fn plan(arguments: &PlanArgs, config: Config) -> anyhow::Result<()> {
-    let mut catalog = Catalog::new(config.policy);
-    for object in manifests::read(&arguments.files)? {
-        catalog.apply(Update::Apply(object));
+#[derive(Serialize)]
+struct Document {
+    services: Vec<ServiceView>,
+}
+
+pub async fn plan(arguments: &PlanArgs, cli: &Cli) -> anyhow::Result<Exit> {
+    let files = &arguments.files.paths;
+    let proxy = match files.is_empty() || arguments.diff {
+        true => objects::running_proxy().await,
+        false => None,
+    };
+    let config = objects::config_of(cli, proxy.as_ref())?;
+    let catalog = match files.is_empty() {
+        true => objects::from_cluster(&config).await?,
+        false => objects::from_files(config.policy.clone(), files)?,
+    };
+    if arguments.diff {
+        return diff::diff(catalog, &config, arguments.format.output).await;
     }
-    let mut addresses = catalog.policy().node_ips.clone();
-    addresses.extend(catalog.own_node().iter().flat_map(|node| &node.addresses));
-    addresses.sort();
-    addresses.dedup();
-    catalog.set_this_node(ThisNode {
-        addresses,
-        ..ThisNode::default()
-    });
 
     let mut keys: Vec<_> = catalog.services().map(|service| &service.key).collect();
     keys.sort();
-    let plans: Vec<_> = keys
-        .into_iter()
-        .map(|key| (key, crate::plan::plan(&catalog, key, None)))
-        .collect();
-    match arguments.output {
-        Output::Json => {
-            let services: Vec<_> = plans
-                .iter()
-                .map(|(key, plan)| service_json(key, plan))
-                .collect();
-            output::print(&format!("{:#}\n", json!({ "services": services })))?;
-        }
-        Output::Table => {
-            let heading = [
-                "SERVICE",
-                "FRONT",
-                "TYPE",
-                "POLICY",
-                "SCHEDULER",
-                "BACKEND",
-                "WEIGHT",
-                "NOTE",
-            ];
-            output::print(&output::table(
-                heading,
-                plans
-                    .iter()
-                    .flat_map(|(key, plan)| rows(key, plan))
-                    .collect(),
-            ))?;
-            for (key, plan) in &plans {
-                plan.warnings
-                    .iter()
-                    .for_each(|it| eprintln!("warning: {} {key}: {}", key.kind, it.message));
-                host_names(plan).iter().for_each(|it| {
-                    eprintln!(
-                        "note: {} {key}: {it} is resolved only by the running proxy",
-                        key.kind
-                    )
-                });
-            }
-        }
+    let view = |key| ServiceView::new(&catalog, key, &crate::plan::plan(&catalog, key, None));
+    let services: Vec<_> = keys.into_iter().map(view).collect();
+    if arguments.format.output == Output::Json {
+        output::print_json(&Document { services })?;
+        return Ok(Exit::Success);
     }
-    Ok(())
+    let heading = [
+        "SERVICE",
+        "FRONT",
+        "TYPE",
+        "POLICY",
+        "SCHEDULER",
+        "BACKEND",
+        "WEIGHT",
+        "NOTE",
+    ];
+    output::print(&output::table(
+        heading,
+        services.iter().flat_map(rows).collect(),
+    ))?;
+    services.iter().for_each(remarks);
+    Ok(Exit::Success)
 }
 
-fn host_names(plan: &ServicePlan) -> std::collections::BTreeSet<&str> {
-    (plan.dependencies.iter())
-        .filter_map(|dependency| match dependency {
-            Dependency::HostName(name) => Some(&**name),
-            _ => None,
-        })
-        .collect()
+pub(super) fn remarks(service: &ServiceView) {
+    let name = format!("{} {}", service.id.kind, service.id);
+    for warning in &service.warnings {
+        output::remark("warning", format!("{name}: {}", warning.message));
+    }
+    for host in &service.unresolved {
+        let note = format!("{name}: {host} is resolved only by the running proxy");
+        output::remark("note", note);
+    }
 }
 
-fn rows(key: &ServiceKey, plan: &ServicePlan) -> Vec<[String; 8]> {
+fn rows(service: &ServiceView) -> Vec<[Cell; 8]> {
     let mut rows = Vec::new();
-    for (port, front) in plan
-        .ports
-        .iter()
-        .flat_map(|port| port.fronts.iter().map(move |front| (port, front)))
+    for (port, front) in
+        (service.ports.iter()).flat_map(|port| port.fronts.iter().map(move |front| (port, front)))
     {
         let mut backends: Vec<_> = (port.backends.iter())
             .map(|it| {
-                [
-                    it.address.to_string(),
-                    it.weight(front.policy).to_string(),
-                    note(front, it),
-                ]
+                let weight = it.weight(front.policy);
+                [plain(it.socket_addr()), plain(weight), note(front, it)]
             })
             .collect();
         if backends.is_empty() {
-            backends.push([
-                "<none>".into(),
-                String::new(),
-                "connections are refused".into(),
-            ]);
+            let refused = styled(BAD, "connections are refused");
+            backends.push([plain("<none>"), Cell::default(), refused]);
         }
-        let affinity = port
-            .affinity
-            .map_or(String::new(), |seconds| format!(", sticky {seconds}s"));
+        let affinity =
+            (port.affinity_seconds).map_or(String::new(), |it| format!(", sticky {it}s"));
         let mut lead = [
-            key.to_string(),
-            front.socket.to_string(),
-            json!(front.kind).as_str().unwrap_or_default().to_owned(),
-            format!("{:?}", front.policy),
-            format!("{}{affinity}", port.scheduler),
+            plain(&service.id),
+            plain(port.socket(front)),
+            plain(output::word(front.kind)),
+            plain(output::word(front.policy)),
+            plain(format!("{}{affinity}", port.scheduler)),
         ];
         for [backend, weight, note] in backends {
             let [service, front, kind, policy, scheduler] = std::mem::take(&mut lead);
@@ -126,69 +103,15 @@ fn rows(key: &ServiceKey, plan: &ServicePlan) -> Vec<[String; 8]> {
     rows
 }
 
-fn note(front: &Front, backend: &Backend) -> String {
-    let out = match (backend.weight(front.policy), &backend.out) {
-        (0, Some(why)) => Some(why.to_string()),
-        (0, None) if front.policy == TrafficPolicy::Local => Some("not on this node".into()),
-        _ => None,
-    };
-    let cluster = backend
-        .cluster
-        .as_ref()
-        .map(|name| format!("cluster {name}"));
+fn note(front: &FrontView, backend: &BackendView) -> Cell {
+    let is_out = backend.weight(front.policy) == 0;
+    let elsewhere = (front.policy == TrafficPolicy::Local).then(|| "not on this node".into());
+    let out = backend.out.clone().or(elsewhere).filter(|_| is_out);
+    let cluster = (backend.cluster.as_ref()).map(|name| format!("cluster {name}"));
     let masquerade = (backend.masquerade || front.masquerade_pods).then(|| "masqueraded".into());
-    [out, cluster, masquerade]
-        .into_iter()
-        .flatten()
-        .collect::<Vec<_>>()
-        .join(", ")
-}
-
-fn service_json(key: &ServiceKey, plan: &ServicePlan) -> Value {
-    json!({
-        "kind": key.kind.to_string(),
-        "namespace": key.namespace,
-        "name": key.name,
-        "ports": plan.ports.iter().map(port_json).collect::<Vec<_>>(),
-        "healthCheck": plan.health_check,
-        "unresolved": host_names(plan),
-        "warnings": plan.warnings,
-    })
-}
-
-fn port_json(port: &PortPlan) -> Value {
-    let front = |front: &Front| {
-        json!({
-            "address": front.socket.address,
-            "port": front.socket.port,
-            "type": front.kind,
-            "policy": front.policy,
-            "insidePolicy": front.inside_policy,
-            "masqueradePods": front.masquerade_pods,
-            "masqueradeOutsiders": front.masquerade_outsiders,
-            "sourceRanges": front.source_ranges,
-        })
-    };
-    let backend = |backend: &Backend| {
-        json!({
-            "address": backend.address.ip(),
-            "port": backend.address.port(),
-            "weight": backend.cluster_weight,
-            "localWeight": backend.local_weight,
-            "out": backend.out.as_ref().map(ToString::to_string),
-            "masquerade": backend.masquerade,
-            "cluster": backend.cluster,
-        })
-    };
-    json!({
-        "name": port.name,
-        "protocol": port.protocol,
-        "port": port.port,
-        "family": port.family,
-        "scheduler": port.scheduler,
-        "affinitySeconds": port.affinity,
-        "maxConnections": port.max_connections,
-        "fronts": port.fronts.iter().map(front).collect::<Vec<_>>(),
-        "backends": port.backends.iter().map(backend).collect::<Vec<_>>(),
-    })
+    let parts: Vec<_> = [out, cluster, masquerade].into_iter().flatten().collect();
+    match is_out {
+        true => styled(DOUBTFUL, parts.join(", ")),
+        false => plain(parts.join(", ")),
+    }
 }

@@ -4,11 +4,30 @@ use std::collections::BTreeMap;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use super::settings::{self, Kind, Setting};
+use super::{
+    LogFormat,
+    settings::{self, Kind, Setting},
+};
 
 /// The text of each flag that was given, by its setting's name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Flags(pub(super) BTreeMap<&'static str, Vec<String>>);
+
+impl Flags {
+    /// These flags, and those of `base` that they leave open.
+    pub fn over(&self, mut base: Self) -> Self {
+        base.0.extend(self.0.clone());
+        base
+    }
+
+    /// The format that the flags alone ask for, to report a configuration that cannot be loaded.
+    pub fn log_format(&self) -> LogFormat {
+        match self.0.get("logging.format").and_then(|texts| texts.last()) {
+            Some(text) if text.trim().eq_ignore_ascii_case("json") => LogFormat::Json,
+            _ => LogFormat::Text,
+        }
+    }
+}
 
 fn argument(setting: &Setting) -> Arg {
     let help = match (setting.kind, setting.default) {

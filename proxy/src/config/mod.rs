@@ -36,6 +36,8 @@ pub struct Config {
     pub excluded_cidrs: Vec<ipnet::IpNet>,
     pub node_port_range: RangeInclusive<u16>,
     pub steering_mark_bit: u8,
+    /// How many Services may have traffic metrics; `None` if they are off.
+    pub service_metrics: Option<usize>,
     pub servers: Servers,
     pub logging: Logging,
     pub host: Host,
@@ -115,8 +117,12 @@ impl Config {
 
     /// False for a proxy that serves only its manifests.
     pub fn uses_api(&self) -> bool {
-        self.manifests.is_empty()
-            || self.kubeconfig.is_some()
+        self.manifests.is_empty() || self.has_credentials()
+    }
+
+    /// Whether there is a way to an API server: a flag's, or the pod's own.
+    pub fn has_credentials(&self) -> bool {
+        self.kubeconfig.is_some()
             || self.master.is_some()
             || std::path::Path::new(POD_TOKEN).exists()
     }

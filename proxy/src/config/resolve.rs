@@ -35,6 +35,7 @@ pub(super) fn resolve(flags: &Flags) -> Result<Config, Error> {
         excluded_cidrs: v.get("ipvs.excludeCIDRs", parse::cidrs)?,
         node_port_range: v.get("service-node-port-range", parse::port_range)?,
         steering_mark_bit: steering_mark_bit(v, mode)?,
+        service_metrics: service_metrics(v)?,
         servers: servers(v, bind_address.is_some_and(|address| address.is_ipv6()))?,
         logging: logging(v)?,
         host: host(v)?,
@@ -166,6 +167,11 @@ fn steering_mark_bit(v: &mut Values, mode: Mode) -> Result<u8, Error> {
         ),
         bit => Ok(bit),
     })
+}
+
+fn service_metrics(v: &mut Values) -> Result<Option<usize>, Error> {
+    let limit = v.get("service-metrics-limit", number(1..=100_000))?;
+    Ok(v.get("service-metrics", boolean)?.then_some(limit))
 }
 
 fn servers(v: &mut Values, ipv6: bool) -> Result<Servers, Error> {

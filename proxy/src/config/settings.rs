@@ -104,6 +104,8 @@ pub(super) const OWN: &[Setting] = &[
     own("drain-timeout", Duration, "5m", "How long a removed backend keeps its TCP connections").shared(),
     own("service-node-port-range", Text("FIRST-LAST"), "30000-32767", "The API server's NodePort range, which masquerading avoids").shared(),
     own("steering-mark-bit", Number, "15", "The packet mark bit that steers external addresses to IPVS").shared(),
+    own("service-metrics", Switch, "false", "Export each Service's connections, packets and bytes on /metrics"),
+    own("service-metrics-limit", Number, "1000", "How many Services get such metrics, at six series each"),
     own("ipvs-conn-reuse-mode", Number, "", "net.ipv4.vs.conn_reuse_mode [default: 1 from Linux 5.9, else 0]"),
 ];
 

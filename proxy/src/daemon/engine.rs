@@ -17,6 +17,7 @@ use super::{
 use crate::{
     catalog::{Catalog, ThisNode},
     config::Config,
+    control::Queries,
     http::HealthCheckPorts,
     kernel::{Linux, News, Notifications},
     model::{Kind, Object, ServiceKey, Update},
@@ -103,7 +104,7 @@ impl Engine {
         Ok(engine)
     }
 
-    pub async fn run(mut self, mut inputs: Inputs) -> anyhow::Result<()> {
+    pub async fn run(mut self, mut inputs: Inputs, mut queries: Queries) -> anyhow::Result<()> {
         let [mut upkeep, mut limits, mut backstop] =
             [UPKEEP_INTERVAL, LIMIT_INTERVAL, RESYNC_INTERVAL].map(ticker);
         let mut report = Report::default();
@@ -124,6 +125,10 @@ impl Engine {
                 () = self.neighbour.changed() => {
                     self.news = News::EVERYTHING;
                     self.resync(&mut report).await;
+                }
+                Some(query) = queries.recv() => {
+                    query(&self.catalog, &self.reconciler);
+                    continue;
                 }
                 () = self.pacing.next() => self.resync(&mut report).await,
                 _ = upkeep.tick() => self.tend(&mut report).await,
@@ -247,6 +252,7 @@ impl Engine {
 
     fn conclude(&mut self, report: Report) {
         self.gauges.record(&report);
+        self.health.set_failure(report.messages.first().cloned());
         if report.repairs != Repairs::default() {
             let Repairs {
                 nftables,

@@ -19,7 +19,7 @@ use crate::{
     telemetry::Metrics,
 };
 
-const KINDS: [Kind; 5] = [
+pub(crate) const KINDS: [Kind; 5] = [
     Kind::Service,
     Kind::EndpointSlice,
     Kind::Node,

@@ -4,6 +4,7 @@ mod engine;
 mod gauges;
 mod inputs;
 mod listing;
+mod observers;
 mod pacing;
 mod sync;
 
@@ -12,6 +13,7 @@ use portway_ipvs::{Client, Error};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
+pub(crate) use self::inputs::KINDS;
 use crate::{
     config::{Config, Mode},
     host, http,
@@ -56,9 +58,11 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         "starting"
     );
     let _lock = Lock::acquire().await?;
-    let neighbour = Neighbour::meet(config, path).await;
     let (health, metrics) = (Health::new(config.sync_period), Metrics::new());
+    let (queries, started) = observers::start(config, path, health.clone(), &metrics);
+    let neighbour = Neighbour::meet(config, path).await;
     let (inputs, outputs) = inputs::start(config, &metrics).await?;
+    started.get_or_init(|| outputs.api.clone());
     let servers = tokio::spawn(http::serve(
         config,
         path.name(),
@@ -79,7 +83,7 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
     );
     let engine = engine.await.context("cannot read the kernel's state")?;
     tokio::select! {
-        outcome = engine.run(inputs) => outcome,
+        outcome = engine.run(inputs, queries) => outcome,
         error = servers => Err(error?),
     }
 }
@@ -107,7 +111,7 @@ pub(crate) async fn ipvs_if_loaded() -> Result<Option<Client>, Error> {
     }
 }
 
-async fn choose_path(mode: Mode) -> anyhow::Result<(DataPath, Option<Client>)> {
+pub(crate) async fn choose_path(mode: Mode) -> anyhow::Result<(DataPath, Option<Client>)> {
     if mode == Mode::Nftables {
         info!("using the nftables data path, as configured");
         return Ok((DataPath::Nftables, ipvs_if_loaded().await?));

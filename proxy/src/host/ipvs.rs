@@ -12,6 +12,19 @@ const CONN_REUSE_MODE: &str = "net.ipv4.vs.conn_reuse_mode";
 /// Before this, rescheduling a reused port dropped its SYN and cost the client a second.
 const REUSE_FIXED: (u32, u32) = (5, 9);
 
+/// Those that must be 1, and what happens otherwise.
+pub(crate) const SYSCTLS: [(&str, &str); 3] = [
+    ("net.ipv4.vs.conntrack", "masqueraded connections will fail"),
+    (
+        "net.ipv4.vs.expire_nodest_conn",
+        "flows to a removed backend will hang",
+    ),
+    (
+        "net.ipv4.vs.expire_quiescent_template",
+        "session affinity will stick to draining backends",
+    ),
+];
+
 /// Connects to IPVS, loading its module if the kernel has not.
 pub async fn connect_ipvs() -> Result<Client, Error> {
     match Client::connect().await {
@@ -24,17 +37,7 @@ pub async fn connect_ipvs() -> Result<Client, Error> {
 }
 
 pub(super) fn tune_sysctls(sysctls: &mut Sysctls, host: &Host, role: Role) {
-    for (name, effect) in [
-        ("net.ipv4.vs.conntrack", "masqueraded connections will fail"),
-        (
-            "net.ipv4.vs.expire_nodest_conn",
-            "flows to a removed backend will hang",
-        ),
-        (
-            "net.ipv4.vs.expire_quiescent_template",
-            "session affinity will stick to draining backends",
-        ),
-    ] {
+    for (name, effect) in SYSCTLS {
         sysctls.set(name, 1, effect);
     }
     let effect = "a client that reuses a port may reach a removed backend or wait a second";

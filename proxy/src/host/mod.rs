@@ -11,8 +11,12 @@ use nix::unistd::{SysconfVar, sysconf};
 use portway_ipvs::Timeouts;
 use tokio::process::Command;
 
-use self::sysctls::Sysctls;
 pub use self::{firewall::warn_of_firewalls, ipvs::connect_ipvs};
+#[cfg(test)]
+pub(crate) use self::sysctls::tests::fake_kernel;
+pub(crate) use self::{
+    ipvs::SYSCTLS as IPVS_SYSCTLS, ports::overlaps as overlaps_ephemeral_ports, sysctls::Sysctls,
+};
 use crate::{
     config::{Config, Host},
     model::Role,
@@ -119,7 +123,7 @@ async fn load_module(name: &str) {
 
 #[cfg(test)]
 mod tests {
-    use super::{sysctls::tests::fake_kernel, *};
+    use super::*;
 
     #[test]
     fn the_conntrack_limit_follows_the_cpus_between_its_floor_and_cap() {

@@ -15,7 +15,7 @@ pub(super) fn warn_of_overlap(sysctls: &Sysctls, node_ports: &RangeInclusive<u16
     }
 }
 
-fn overlaps(sysctls: &Sysctls, node_ports: &RangeInclusive<u16>) -> bool {
+pub(crate) fn overlaps(sysctls: &Sysctls, node_ports: &RangeInclusive<u16>) -> bool {
     let ranges = |name| -> Vec<_> {
         sysctls
             .text(name)

@@ -9,7 +9,7 @@ use std::{
 
 use tracing::{info, warn};
 
-pub(super) struct Sysctls {
+pub(crate) struct Sysctls {
     root: PathBuf,
     all_set: bool,
 }

@@ -8,7 +8,7 @@ mod tests;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use futures::future::{pending, ready};
+use futures::future::pending;
 
 pub use self::health_check::HealthCheckPorts;
 use self::{
@@ -44,7 +44,7 @@ pub fn serve(
 }
 
 async fn listen(
-    name: &str,
+    name: &'static str,
     address: Option<SocketAddr>,
     hard_fail: bool,
     routes: Arc<Routes>,
@@ -69,6 +69,15 @@ async fn listen(
         tokio::time::sleep(BIND_RETRY).await;
     };
     tracing::info!("serving {name} on {address}");
-    let answer = move |request: server::Request| ready(route(&routes, request.uri().path()));
+    let answer = move |request: server::Request| {
+        let routes = routes.clone();
+        async move {
+            let path = request.uri().path();
+            if (name, path) == ("metrics", "/metrics") {
+                routes.metrics.refresh().await;
+            }
+            route(&routes, path)
+        }
+    };
     match Server::default().run(listener, answer).await {}
 }

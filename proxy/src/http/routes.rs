@@ -18,7 +18,7 @@ pub(super) struct Routes {
     mode: &'static str,
     configz: Value,
     health: Health,
-    metrics: Metrics,
+    pub metrics: Metrics,
 }
 
 impl Routes {

@@ -14,7 +14,9 @@ use netlink_packet_core::{
 };
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-    conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Tuple},
+    conntrack::{
+        ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Tuple,
+    },
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
@@ -29,6 +31,7 @@ const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
 const FILTER_ORIGINAL_FLAGS: u16 = 1;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
+const TCP_ESTABLISHED: u8 = 3;
 /// Two attribute headers and the flags.
 const FILTER_LENGTH: usize = 12;
 
@@ -113,8 +116,44 @@ fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
     }
 }
 
-fn delete(sweep: &Sweep, family: Family, protocol: Protocol) -> io::Result<u64> {
+/// How many translated flows are open, by where they were sent and who answers them.
+pub type OpenFlows = HashMap<Socket, HashMap<SocketAddr, u64>>;
+
+/// Lists the whole table, and so blocks.
+pub fn open_flows() -> io::Result<OpenFlows> {
     let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
+    let mut flows = OpenFlows::new();
+    for family in Family::ALL {
+        for protocol in Protocol::ALL {
+            list(&socket, family, protocol, |entry| {
+                if let Some((front, backend)) = flow(&entry)
+                    && front.socket_addr() != backend
+                    && entry.iter().all(allows_open)
+                {
+                    *flows.entry(front).or_default().entry(backend).or_default() += 1;
+                }
+            })?;
+        }
+    }
+    Ok(flows)
+}
+
+fn allows_open(attribute: &ConntrackAttribute) -> bool {
+    let ConntrackAttribute::CtaProtoInfo(infos) = attribute else {
+        return true;
+    };
+    infos.iter().all(|info| match info {
+        ProtoInfo::TCP(fields) => fields.contains(&ProtoInfoTCP::State(TCP_ESTABLISHED)),
+        _ => true,
+    })
+}
+
+fn list(
+    socket: &netlink_sys::Socket,
+    family: Family,
+    protocol: Protocol,
+    visit: impl FnMut(Vec<ConntrackAttribute>),
+) -> io::Result<()> {
     let filter = [
         &8_u16.to_ne_bytes()[..],
         &FILTER_ORIGINAL_FLAGS.to_ne_bytes(),
@@ -127,8 +166,13 @@ fn delete(sweep: &Sweep, family: Family, protocol: Protocol) -> io::Result<u64> 
         )])]),
         ConntrackAttribute::Other(DefaultNla::new(CTA_FILTER, filter)),
     ]);
+    exchange(socket, family, NLM_F_DUMP, list, visit)
+}
+
+fn delete(sweep: &Sweep, family: Family, protocol: Protocol) -> io::Result<u64> {
+    let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
     let mut doomed = Vec::new();
-    exchange(&socket, family, NLM_F_DUMP, list, |mut entry| {
+    list(&socket, family, protocol, |mut entry| {
         let is_stale = flow(&entry).is_some_and(|(front, backend)| {
             sweep.get(&front).is_some_and(|it| it.includes(backend))
         });

@@ -1,5 +1,6 @@
 //! The kernel's interfaces, behind one trait so that the reconciler can also run on a fake.
 
+mod bridges;
 mod conntrack;
 mod interfaces;
 mod linux;
@@ -9,7 +10,7 @@ mod routing;
 
 use std::net::IpAddr;
 
-pub use conntrack::{Stale, Sweep};
+pub use conntrack::{OpenFlows, Stale, Sweep, open_flows};
 pub use interfaces::Interfaces;
 pub use linux::Linux;
 pub use notifications::{News, Notifications};

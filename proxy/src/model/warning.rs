@@ -1,10 +1,10 @@
 //! Problems that a Service's owner should hear of.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Becomes one Warning Event. The message must be the same on every node that sees the problem,
 /// because the Event's name is derived from it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Warning {
     pub reason: Reason,
     /// Names the value and the remedy.
@@ -12,7 +12,7 @@ pub struct Warning {
 }
 
 /// An Event's `reason`, spelt as the variant is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Reason {
     /// A `portway.dev/` value that does not parse.
     InvalidAnnotation,

@@ -4,6 +4,7 @@
 mod commit;
 mod desired;
 mod flows;
+mod inspect;
 mod ledger;
 mod lower;
 mod report;
@@ -21,6 +22,7 @@ use std::{
     time::Instant,
 };
 
+pub use inspect::{Fact, Facts, Subject, actual};
 pub use report::{Repairs, Report};
 pub use servers::{TAG, front_of, service_id};
 pub use settings::{DataPath, Ranges, Settings};
@@ -31,7 +33,7 @@ use self::{
 };
 use crate::{
     kernel::{Kernel, Route, RouteKind},
-    model::{Origin, Protocol, Reason, ServiceKey, Socket, Warning},
+    model::{Origin, Protocol, ServiceKey, Socket, Warning},
     plan::{Rotation, ServicePlan},
 };
 
@@ -147,10 +149,7 @@ impl<K: Kernel> Reconciler<K> {
                     held.push(front);
                 } else {
                     self.waiting.insert(front, key.clone());
-                    let message = format!(
-                        "{front} is not served where another program has an IPVS virtual server on it; remove that one or use another address or port"
-                    );
-                    warnings.push(Warning::new(Reason::AddressConflict, message));
+                    warnings.push(inspect::taken_by_another_program(front));
                 }
             }
             let limit = port.max_connections.filter(|_| path == DataPath::Ipvs);

@@ -7,7 +7,8 @@ use ipnet::IpNet;
 use crate::model::DetectLocal;
 
 /// What balances new connections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum DataPath {
     Ipvs,
     Nftables,

@@ -4,7 +4,7 @@ mod address;
 pub mod annotations;
 pub mod api;
 pub mod manifests;
-mod text;
+pub(crate) mod text;
 mod wire;
 
 /// The same cases on every run.

@@ -18,6 +18,7 @@ struct State {
     last_synced: Option<SystemTime>,
     ready: bool,
     node_ineligible: bool,
+    failure: Option<String>,
 }
 
 /// The proxy's health at one moment.
@@ -59,6 +60,15 @@ impl Health {
 
     pub fn set_node_eligible(&self, eligible: bool) {
         self.state().node_ineligible = !eligible;
+    }
+
+    /// What the last sync could not do. Unlike [`Report::healthy`], it tells at once.
+    pub fn failure(&self) -> Option<String> {
+        self.state().failure.clone()
+    }
+
+    pub fn set_failure(&self, failure: Option<String>) {
+        self.state().failure = failure;
     }
 
     pub fn report(&self) -> Report {

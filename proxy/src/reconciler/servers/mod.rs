@@ -148,6 +148,12 @@ impl Servers {
             .map(|(target, _)| *target)
     }
 
+    /// A front's virtual server as it should be, and the backends that take new connections.
+    pub fn wanted(&self, front: Socket) -> Option<(VirtualServer, &[(Target, u32)])> {
+        let spec = self.wanted.get(&front)?;
+        Some((self.service(front, spec), &spec.pool))
+    }
+
     fn service(&self, front: Socket, spec: &ServerSpec) -> VirtualServer {
         let mut algorithm = spec.scheduler.algorithm;
         // `dh` sends one front's connections to one backend and cannot pass over a draining one.

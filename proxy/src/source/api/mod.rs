@@ -1,5 +1,6 @@
 //! The API server as a source.
 
+mod check;
 mod contact;
 mod item;
 #[cfg(test)]
@@ -20,13 +21,13 @@ use kube::{
 };
 use tokio::sync::mpsc::Sender;
 
-pub(crate) use self::retry::Retry;
 use self::{
     contact::Contacts,
     item::{NODES, SERVICES, SLICES},
     optional::{IMPORTS, SERVICE_CIDRS},
     watch::{Timeouts, Watch},
 };
+pub(crate) use self::{retry::Retry, watch::describe};
 use super::wire;
 use crate::model::{Kind, Update};
 

@@ -18,7 +18,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use super::process::Process;
+use super::{process::Process, scrape::Scrapes};
 use crate::model::Family;
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
@@ -28,7 +28,7 @@ type ByCode = Labelled<[(&'static str, u16); 1], Counter>;
 
 /// A handle on the process's metrics; clones share them.
 #[derive(Clone, Debug)]
-pub struct Metrics(Arc<Inner>);
+pub struct Metrics(Arc<Inner>, pub(super) Scrapes);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SyncKind {
@@ -164,7 +164,7 @@ impl Metrics {
             livez: add(r, "proxy_livez", "Answers to /livez"),
             registry: RwLock::new(registry),
         };
-        let metrics = Self(Arc::new(inner));
+        let metrics = Self(Arc::new(inner), Scrapes::default());
         // A series that first appears at 1 hides that increase from `rate`.
         for family in Family::ALL {
             metrics

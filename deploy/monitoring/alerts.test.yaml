@@ -1,0 +1,120 @@
+# promtool test rules alerts.test.yaml. Each alert is silent at first, then fires for one subject.
+rule_files: [alerts.yaml]
+tests:
+  - name: only portway's own job is down
+    interval: 1m
+    input_series:
+      - series: 'up{job="kube-system/portway", instance="a"}'
+        values: 1 0x10
+      - series: 'up{job="other", instance="b"}'
+        values: 0x11
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 4m
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 7m
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="PortwayDown", severity="critical", job="kube-system/portway", instance="a"}'
+            value: 1
+
+  - name: a quiet cluster is not a stale one
+    interval: 1m
+    input_series:
+      - series: 'portway_api_data_age_seconds{instance="a"}'
+        values: 0+60x10
+      - series: 'portway_api_data_age_seconds{instance="b"}'
+        values: 30x10
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 6m
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="PortwayApiDataStale", severity="critical", instance="a"}'
+            value: 1
+
+  - name: one failed write is retried in silence
+    interval: 1m
+    input_series:
+      - series: 'portway_kernel_failures_total{instance="a"}'
+        values: 0+1x15
+      - series: 'portway_kernel_failures_total{instance="b"}'
+        values: 0 1x14
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 12m
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="PortwayKernelWritesFail", severity="critical", instance="a"}'
+            value: 1
+
+  - name: one firewall reload is repaired in silence
+    interval: 1m
+    input_series:
+      - series: 'portway_repairs_total{instance="a", kind="nftables"}'
+        values: 0+1x35
+      - series: 'portway_repairs_total{instance="b", kind="nftables"}'
+        values: 0 500x34
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 29m
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 32m
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="PortwayRulesKeepChanging", severity="warning", instance="a", kind="nftables"}'
+            value: 1
+
+  - name: only the slow node is slow
+    interval: 1m
+    input_series:
+      - series: 'kubeproxy_network_programming_duration_seconds_bucket{job="portway", instance="a", le="1"}'
+        values: 0x20
+      - series: 'kubeproxy_network_programming_duration_seconds_bucket{job="portway", instance="a", le="30"}'
+        values: 0+5x20
+      - series: 'kubeproxy_network_programming_duration_seconds_bucket{job="portway", instance="a", le="+Inf"}'
+        values: 0+5x20
+      - series: 'kubeproxy_network_programming_duration_seconds_bucket{job="portway", instance="b", le="1"}'
+        values: 0+5x20
+      - series: 'kubeproxy_network_programming_duration_seconds_bucket{job="portway", instance="b", le="+Inf"}'
+        values: 0+5x20
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 14m
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 17m
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="PortwayProgrammingSlow", severity="warning", instance="a"}'
+            value: 1
+
+  - name: a backend that fails everywhere is one alert
+    interval: 1m
+    input_series:
+      - series: 'portway_probe_failing{instance="a", backend="192.0.2.1:80", kind="tcp", reason="refused"}'
+        values: 1x12
+      - series: 'portway_probe_failing{instance="b", backend="192.0.2.1:80", kind="tcp", reason="refused"}'
+        values: 1x12
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 11m
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="PortwayBackendFailsProbe", severity="warning", backend="192.0.2.1:80", kind="tcp"}'
+            value: 1
+
+  - name: the limit on series is reached
+    interval: 1m
+    input_series:
+      - series: 'portway_service_metrics_omitted{instance="a"}'
+        values: 3x32
+      - series: 'portway_service_metrics_omitted{instance="b"}'
+        values: 0x32
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 29m
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 31m
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="PortwayServiceMetricsIncomplete", severity="info", instance="a"}'
+            value: 1

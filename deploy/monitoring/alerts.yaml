@@ -1,0 +1,69 @@
+# Prometheus alert rules. They expect the scrape job's name to contain "portway".
+groups:
+  - name: portway
+    rules:
+      - alert: PortwayDown
+        expr: up{job=~".*portway.*"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: portway on {{ $labels.instance }} does not answer
+          description: Its rules still carry traffic, but follow no change. Read its pod's status and log.
+
+      - alert: PortwayApiDataStale
+        expr: portway_api_data_age_seconds > 120
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: portway on {{ $labels.instance }} does not hear from the API server
+          description: It serves the last backends that it knew. Run `portway doctor` there.
+
+      - alert: PortwayKernelWritesFail
+        expr: rate(portway_kernel_failures_total[5m]) > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: portway on {{ $labels.instance }} cannot program the kernel
+          description: Its log has the error, and `portway plan --diff` lists what is missing.
+
+      - alert: PortwayRulesKeepChanging
+        expr: rate(portway_repairs_total[10m]) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: Another program keeps changing portway's {{ $labels.kind }} entries on {{ $labels.instance }}
+          description: Each change fails connections until it is repaired. Look for a firewall reload or a kube-proxy.
+
+      - alert: PortwayProgrammingSlow
+        expr: |
+          histogram_quantile(0.99, sum by (instance, le) (
+            rate(kubeproxy_network_programming_duration_seconds_bucket{job=~".*portway.*"}[5m])
+          )) > 10
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Endpoint changes take over 10 s to reach {{ $labels.instance }}
+          description: The time includes the control plane's share, and any difference between clocks.
+
+      - alert: PortwayBackendFailsProbe
+        expr: count by (backend, kind) (portway_probe_failing > 0)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Backend {{ $labels.backend }} fails its {{ $labels.kind }} probe on {{ $value }} node(s)
+          description: "`portway status` on such a node shows its Service and the reason."
+
+      - alert: PortwayServiceMetricsIncomplete
+        expr: portway_service_metrics_omitted > 0
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $value }} Service(s) on {{ $labels.instance }} have no traffic metrics"
+          description: Raise --service-metrics-limit.

@@ -1,0 +1,40 @@
+//! A kube-proxy on this node, and what living with it takes.
+
+use super::{Check, Finding};
+use crate::{config::Config, model::Role, reconciler::DataPath, takeover::KubeProxy};
+
+const CHECK: Check = Check("kube-proxy");
+
+pub(super) async fn check(config: &Config, path: DataPath) -> Finding {
+    let is_companion = config.policy.role == Role::Companion;
+    let Some(found) = KubeProxy::find(config).await else {
+        return match is_companion && config.uses_api() {
+            true => CHECK.warn(
+                "none was found, and a companion serves only annotated or labelled Services",
+                "start kube-proxy on this node, or run portway without --companion",
+            ),
+            false => CHECK.ok("none is running"),
+        };
+    };
+    if !is_companion && config.uses_api() {
+        return CHECK.fail(
+            format!("{found} is running, and portway cannot take over until it stops"),
+            "keep kube-proxy's DaemonSet off this node, or run portway with --companion",
+        );
+    }
+    if found.mode == Some("ipvs") && path == DataPath::Ipvs {
+        let excluded = found.excluded_cidrs().await;
+        let excluded = excluded.as_ref().unwrap_or(&config.excluded_cidrs);
+        let missing: Vec<_> = (config.policy.vip_ranges.iter())
+            .filter(|range| !excluded.iter().any(|it| it.contains(&range.cidr)))
+            .map(|range| range.cidr.to_string())
+            .collect();
+        if !missing.is_empty() {
+            return CHECK.warn(
+                format!("{found} would delete the virtual servers of VIPs, so nftables balances them instead"),
+                format!("add {} to kube-proxy's ipvs.excludeCIDRs", missing.join(",")),
+            );
+        }
+    }
+    CHECK.ok(format!("{found} is running beside portway"))
+}

@@ -1,0 +1,138 @@
+//! Checks of a node and its cluster. They change nothing, and every finding names its remedy.
+
+mod api;
+mod firewall;
+mod kernel;
+mod kube_proxy;
+mod program;
+mod sysctls;
+
+use serde::Serialize;
+
+use crate::{config::Config, control, host::Sysctls, inspect::ProxyView};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    /// It could not be checked.
+    Skip,
+    /// Some traffic may fail.
+    Warn,
+    /// The proxy cannot do its work.
+    Fail,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub level: Level,
+    pub message: String,
+    pub remedy: Option<String>,
+    /// Shell commands that carry the remedy out.
+    pub commands: Vec<String>,
+}
+
+/// Names a check, and makes its findings.
+#[derive(Clone, Copy)]
+struct Check(&'static str);
+
+impl Check {
+    fn finding(self, level: Level, message: impl ToString, remedy: Option<String>) -> Finding {
+        Finding {
+            check: self.0,
+            level,
+            message: message.to_string(),
+            remedy,
+            commands: Vec::new(),
+        }
+    }
+
+    fn ok(self, message: impl ToString) -> Finding {
+        self.finding(Level::Ok, message, None)
+    }
+
+    fn skip(self, message: impl ToString) -> Finding {
+        self.finding(Level::Skip, message, None)
+    }
+
+    fn warn(self, message: impl ToString, remedy: impl ToString) -> Finding {
+        self.finding(Level::Warn, message, Some(remedy.to_string()))
+    }
+
+    fn fail(self, message: impl ToString, remedy: impl ToString) -> Finding {
+        self.finding(Level::Fail, message, Some(remedy.to_string()))
+    }
+
+    /// The findings, or if there are none, word that all is well.
+    fn or_ok(self, mut findings: Vec<Finding>, message: impl ToString) -> Vec<Finding> {
+        findings.extend(findings.is_empty().then(|| self.ok(message)));
+        findings
+    }
+}
+
+impl Finding {
+    fn with(mut self, commands: impl IntoIterator<Item = String>) -> Self {
+        self.commands.extend(commands);
+        self
+    }
+}
+
+pub async fn examine(config: &Config, proxy: &Result<ProxyView, control::Error>) -> Vec<Finding> {
+    let running = proxy.as_ref().ok();
+    let (capabilities, nft) = (kernel::capabilities(), kernel::nft().await);
+    let can_look = [&capabilities, &nft].iter().all(|it| it.level == Level::Ok);
+    let ((path, ipvs), features, (cluster, mut ranges)) = tokio::join!(
+        kernel::data_path(config, running),
+        kernel::features(can_look),
+        api::check(config)
+    );
+    let mut findings = vec![self::proxy(proxy), capabilities, nft, features, ipvs];
+
+    let sysctls = Sysctls::under("/");
+    let node = sysctls::Node {
+        config,
+        path,
+        is_running: running.is_some_and(|it| it.started),
+        has_pod_bridge: sysctls::has_pod_bridge(config).await,
+    };
+    findings.extend(sysctls::check(&sysctls, &node));
+    findings.push(sysctls::conntrack(&sysctls));
+    findings.push(sysctls::node_ports(&sysctls, &config.node_port_range));
+
+    ranges.extend(config.policy.vip_ranges.iter().map(|it| it.cidr));
+    let needs = firewall::Needs {
+        path,
+        node_ports: config.node_port_range.clone(),
+        ranges,
+    };
+    findings.extend(firewall::check(&needs, can_look).await);
+    findings.push(kube_proxy::check(config, path).await);
+    findings.extend(cluster);
+    findings
+}
+
+fn proxy(proxy: &Result<ProxyView, control::Error>) -> Finding {
+    let check = Check("proxy");
+    match proxy {
+        Ok(proxy) => match proxy.trouble() {
+            None => check.ok(format!("portway {} is running and healthy", proxy.version)),
+            Some(trouble) => check.fail(
+                format!("portway is running, but {trouble}"),
+                "deal with the other findings, then read the proxy's log",
+            ),
+        },
+        Err(control::Error::NotRunning) => check.warn(
+            "portway is not running here, so any rules that it left follow no change",
+            "start it, unless this is a check before installing",
+        ),
+        Err(error @ control::Error::NotRoot) => check.skip(error),
+        Err(error) => check.fail(error, "end the process that holds the socket @portway"),
+    }
+}
+
+/// The first numbers in a version such as `v1.34.3-eks` or `6.12.0-cloud`.
+fn version<const N: usize>(text: &str) -> Option<[u32; N]> {
+    let numbers = (text.split(|c: char| !c.is_ascii_digit())).filter_map(|it| it.parse().ok());
+    numbers.take(N).collect::<Vec<_>>().try_into().ok()
+}
