@@ -217,7 +217,12 @@ fn the_kernel_is_compared_with_the_plan(t: &Case) -> Result<()> {
         &node.portway(&format!("explain {name}"), PROBLEM)?,
         &["missing", "front"],
     )?;
-    eventually(|| has_line(&node.portway("status", PROBLEM)?, &["NOT WELL", "cannot run nft"]))?;
+    eventually(|| {
+        has_line(
+            &node.portway("status", PROBLEM)?,
+            &["NOT WELL", "cannot run nft"],
+        )
+    })?;
     fs::rename(t.directory().join("hidden"), t.directory().join("nft"))?;
     client.reaches(&web.cluster_ip(80), &[&a])?;
 

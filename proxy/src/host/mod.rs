@@ -11,9 +11,9 @@ use nix::unistd::{SysconfVar, sysconf};
 use portway_ipvs::Timeouts;
 use tokio::process::Command;
 
-pub use self::{firewall::warn_of_firewalls, ipvs::connect_ipvs};
 #[cfg(test)]
 pub(crate) use self::sysctls::tests::fake_kernel;
+pub use self::{firewall::warn_of_firewalls, ipvs::connect_ipvs};
 pub(crate) use self::{
     ipvs::SYSCTLS as IPVS_SYSCTLS, ports::overlaps as overlaps_ephemeral_ports, sysctls::Sysctls,
 };
