@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use portway_nft::{
-    Chain,
-    rule::{self, *},
-};
+use portway_nft::{Chain, rule::*};
 
-use super::sets::{Part, SetId};
+use super::{
+    sets::{Part, SetId},
+    words::*,
+};
 use crate::{
     model::{DetectLocal, Family},
     reconciler::{
@@ -23,138 +23,16 @@ const BEFORE_SNAT: i32 = 90;
 /// After every translation, so that it sees where a packet is really going.
 const BEFORE_ROUTING: i32 = 200;
 const BEFORE_FIREWALLS: i32 = -300;
-/// IPVS takes the host's packets at -98, and the nat hook is at -100.
-const BEFORE_IPVS: i32 = -101;
+/// The nat hook, at -100, may route the host's packets again; IPVS takes them at -98.
+const BEFORE_NAT_HOOK: i32 = -101;
+const BEFORE_IPVS: i32 = -99;
 /// IPVS takes incoming packets at 99, and the nat hook is at 100.
 const AFTER_IPVS: i32 = 110;
-
-type Rule = Vec<Statement>;
 
 pub(super) struct Fixed<'a> {
     pub settings: &'a Settings,
     pub ranges: &'a Ranges,
     pub parts: &'a BTreeSet<Part>,
-}
-
-/// The words of one address family.
-#[derive(Clone, Copy)]
-struct Ip(Family);
-
-impl Ip {
-    fn header(self) -> &'static str {
-        super::routines::header(self.0)
-    }
-
-    fn source(self) -> Expression {
-        header(self.header(), "saddr")
-    }
-
-    fn destination(self) -> Expression {
-        header(self.header(), "daddr")
-    }
-
-    /// Where the packet is going now.
-    fn front(self) -> Vec<Expression> {
-        vec![
-            self.destination(),
-            meta(MetaKey::L4proto),
-            destination_port(),
-        ]
-    }
-
-    /// Where the client sent it.
-    fn original_front(self) -> Vec<Expression> {
-        vec![
-            ct_original(format!("{} daddr", self.header())),
-            meta(MetaKey::L4proto),
-            ct_original("proto-dst"),
-        ]
-    }
-
-    fn set(self, set: SetId) -> &'static str {
-        set.name(self.0)
-    }
-
-    fn goes_to(self, set: SetId) -> Statement {
-        is_in(concat(self.front()), self.set(set))
-    }
-
-    fn is_marked(self, marker: Marker) -> Statement {
-        self.goes_to(SetId::Marker(marker))
-    }
-
-    /// Whether a set has the connection's front and backend.
-    fn has_chosen(self, set: SetId) -> Statement {
-        let backend = vec![self.destination(), destination_port()];
-        is_in(
-            concat([self.original_front(), backend].concat()),
-            self.set(set),
-        )
-    }
-
-    fn was_marked(self, marker: Marker) -> Rule {
-        vec![
-            has_ports(),
-            is_in(
-                concat(self.original_front()),
-                self.set(SetId::Marker(marker)),
-            ),
-        ]
-    }
-
-    fn dnat(self, target: Expression) -> Statement {
-        dnat(
-            if self.0 == Family::V4 {
-                rule::Family::IP
-            } else {
-                rule::Family::IP6
-            },
-            target,
-        )
-    }
-
-    fn redirect(self, clients: Clients) -> Rule {
-        vec![
-            has_ports(),
-            self.dnat(look_up(
-                concat(self.front()),
-                self.set(SetId::Redirect(clients)),
-            )),
-        ]
-    }
-
-    fn within(
-        self,
-        address: Expression,
-        ranges: &[ipnet::IpNet],
-    ) -> impl Iterator<Item = Statement> {
-        (ranges
-            .iter()
-            .filter(move |range| Family::of(range.addr()) == self.0))
-        .map(move |range| is(address.clone(), prefix(range.network(), range.prefix_len())))
-    }
-}
-
-fn has_ports() -> Statement {
-    is(meta(MetaKey::L4proto), any_of([6, 17, 132].map(number)))
-}
-
-fn is_new() -> Statement {
-    has(ct("state"), "new")
-}
-
-fn is_not_local() -> Statement {
-    is_not(destination_type(), word("local"))
-}
-
-/// A TCP packet that belongs to a connection, rather than opening one.
-fn is_mid_stream() -> Statement {
-    is(and(header("tcp", "flags"), word("syn")), number(0))
-}
-
-fn then(mut rule: Rule, rest: impl IntoIterator<Item = Statement>) -> Rule {
-    rule.extend(rest);
-    rule
 }
 
 impl Fixed<'_> {
@@ -189,7 +67,7 @@ impl Fixed<'_> {
             Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
             Chain::new("chosen", self.chosen()),
             Chain::new("steer", self.steer(true)).filter(Hook::Prerouting, BEFORE_ROUTING),
-            Chain::new("steer_output", self.steer(false)).route(BEFORE_IPVS - 1),
+            Chain::new("steer_output", self.steer(false)).route(BEFORE_NAT_HOOK),
             Chain::new("unmark_output", self.unmark()).filter(Hook::Output, BEFORE_IPVS),
             Chain::new("unmark", self.unmark()).filter(Hook::Input, BEFORE_FIREWALLS),
             Chain::new("guard_input", self.guard_input()).filter(Hook::Input, AFTER_IPVS),
@@ -421,9 +299,13 @@ impl Fixed<'_> {
         let unmarked = vec![is(and(mark.clone(), number(bit)), number(0)), ACCEPT];
         let clear = assign(mark.clone(), and(mark, number(!bit)));
         let ours = self.each(Part::Ipvs, |ip| {
-            self.steered(ip)
-                .map(|rule| then(rule, [clear.clone()]))
-                .into()
+            // A packet that was steered may since have been translated.
+            (self
+                .steered(ip)
+                .into_iter()
+                .chain([ip.was_marked(Marker::Steered)]))
+            .map(|rule| then(rule, [clear.clone()]))
+            .collect()
         });
         [self.only(Part::Ipvs, vec![unmarked]), ours].concat()
     }

@@ -6,6 +6,7 @@ mod layout;
 mod routines;
 mod sets;
 mod stages;
+mod words;
 mod write;
 
 use std::collections::{HashMap, HashSet};

@@ -1,0 +1,132 @@
+//! The matches that the fixed chains are written in.
+
+use portway_nft::rule::{self, *};
+
+use super::sets::SetId;
+use crate::{
+    model::Family,
+    reconciler::desired::{Clients, Marker},
+};
+
+pub(super) type Rule = Vec<Statement>;
+
+/// The words of one address family.
+#[derive(Clone, Copy)]
+pub(super) struct Ip(pub Family);
+
+impl Ip {
+    pub(super) fn header(self) -> &'static str {
+        super::routines::header(self.0)
+    }
+
+    pub(super) fn source(self) -> Expression {
+        header(self.header(), "saddr")
+    }
+
+    pub(super) fn destination(self) -> Expression {
+        header(self.header(), "daddr")
+    }
+
+    /// Where the packet is going now.
+    pub(super) fn front(self) -> Vec<Expression> {
+        vec![
+            self.destination(),
+            meta(MetaKey::L4proto),
+            destination_port(),
+        ]
+    }
+
+    /// Where the client sent it.
+    pub(super) fn original_front(self) -> Vec<Expression> {
+        vec![
+            ct_original(format!("{} daddr", self.header())),
+            meta(MetaKey::L4proto),
+            ct_original("proto-dst"),
+        ]
+    }
+
+    pub(super) fn set(self, set: SetId) -> &'static str {
+        set.name(self.0)
+    }
+
+    pub(super) fn goes_to(self, set: SetId) -> Statement {
+        is_in(concat(self.front()), self.set(set))
+    }
+
+    pub(super) fn is_marked(self, marker: Marker) -> Statement {
+        self.goes_to(SetId::Marker(marker))
+    }
+
+    /// Whether a set has the connection's front and backend.
+    pub(super) fn has_chosen(self, set: SetId) -> Statement {
+        let backend = vec![self.destination(), destination_port()];
+        is_in(
+            concat([self.original_front(), backend].concat()),
+            self.set(set),
+        )
+    }
+
+    pub(super) fn was_marked(self, marker: Marker) -> Rule {
+        vec![
+            has_ports(),
+            is_in(
+                concat(self.original_front()),
+                self.set(SetId::Marker(marker)),
+            ),
+        ]
+    }
+
+    pub(super) fn dnat(self, target: Expression) -> Statement {
+        dnat(
+            if self.0 == Family::V4 {
+                rule::Family::IP
+            } else {
+                rule::Family::IP6
+            },
+            target,
+        )
+    }
+
+    pub(super) fn redirect(self, clients: Clients) -> Rule {
+        vec![
+            has_ports(),
+            self.dnat(look_up(
+                concat(self.front()),
+                self.set(SetId::Redirect(clients)),
+            )),
+        ]
+    }
+
+    pub(super) fn within(
+        self,
+        address: Expression,
+        ranges: &[ipnet::IpNet],
+    ) -> impl Iterator<Item = Statement> {
+        (ranges
+            .iter()
+            .filter(move |range| Family::of(range.addr()) == self.0))
+        .map(move |range| is(address.clone(), prefix(range.network(), range.prefix_len())))
+    }
+}
+
+pub(super) fn has_ports() -> Statement {
+    is(meta(MetaKey::L4proto), any_of([6, 17, 132].map(number)))
+}
+
+pub(super) fn is_new() -> Statement {
+    has(ct("state"), "new")
+}
+
+pub(super) fn is_not_local() -> Statement {
+    is_not(destination_type(), word("local"))
+}
+
+/// A TCP packet that belongs to a connection, rather than opening one.
+pub(super) fn is_mid_stream() -> Statement {
+    is(and(header("tcp", "flags"), word("syn")), number(0))
+}
+
+pub(super) fn then(mut rule: Rule, rest: impl IntoIterator<Item = Statement>) -> Rule {
+    rule.extend(rest);
+    rule
+}
