@@ -90,13 +90,13 @@ impl Fake {
                 return Err(AlreadyExists);
             }
             (Request::AddServer(_, server), Some((_, real))) => {
-                drop(real.insert(server.address, server))
+                real.insert(server.address, server);
             }
             (Request::UpdateServer(_, server), Some((_, real))) => {
                 *real.get_mut(&server.address).ok_or(NoSuchServer)? = server
             }
             (Request::DeleteServer(_, address), Some((_, real))) => {
-                drop(real.remove(&address).ok_or(NoSuchServer)?)
+                real.remove(&address).ok_or(NoSuchServer)?;
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ mod item;
 #[cfg(test)]
 pub(crate) mod mock;
 mod optional;
+mod pages;
 mod retry;
 #[cfg(test)]
 mod tests;

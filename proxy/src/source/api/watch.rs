@@ -81,7 +81,11 @@ pub struct Listing {
 impl Watch {
     pub fn new(api: &Api, kind: Kind, updates: Sender<Update>) -> Self {
         Self {
-            client: api.contacts.observe(&api.client, kind, api.timeouts.answer),
+            client: super::pages::paged(api.contacts.observe(
+                &api.client,
+                kind,
+                api.timeouts.answer,
+            )),
             timeouts: api.timeouts,
             retry: Retry::default(),
             kind,
@@ -104,7 +108,9 @@ impl Watch {
         let api = kube::Api::<Item<W>>::all_with(self.client.clone(), &location);
         let config = watcher::Config::default().timeout(self.timeouts.watch_seconds);
         let start = || watcher::watcher(api.clone(), config.clone()).boxed();
-        let mut events = start();
+        // The first list comes from the server's cache, as kube-proxy's does, which spares etcd when
+        // many nodes start. A later one must not be older than what we know.
+        let mut events = watcher::watcher(api.clone(), config.clone().any_semantic()).boxed();
         let mut listing = None;
         let mut failing = false;
         loop {
