@@ -126,11 +126,15 @@ impl<'a> Planner<'a> {
                 port,
                 ..subject
             });
-            if let Some(behind) = &candidate.behind
-                && behind.iter().all(|it| it.cluster_weight == 0.0)
-            {
+            let Some(behind) = &candidate.behind else {
+                continue;
+            };
+            if behind.iter().all(|it| it.cluster_weight == 0.0) {
                 (candidate.ready, candidate.serving) = (false, false);
             }
+            // This cluster's own export stands for pods that our own slices place on their nodes.
+            candidate.local |=
+                candidate.source == Source::Home && behind.iter().any(|it| it.local_weight > 0.0);
         }
     }
 }
