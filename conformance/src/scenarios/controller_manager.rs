@@ -57,20 +57,6 @@ fn selecting<'a>(t: &'a Case) -> ServiceSpec<'a> {
         .set("ports", ports)
 }
 
-/// Does the kubelet's part.
 fn run_pod(t: &Case, backend: &Backend, ready: bool) -> Result<Value> {
-    let container = json!({ "name": "app", "image": "echo", "ports": [{ "name": "app", "containerPort": backend.port }] });
-    let pod = t.apply(json!({
-        "apiVersion": "v1", "kind": "Pod",
-        "metadata": { "name": backend.name, "labels": { "app": "web" } },
-        "spec": { "nodeName": backend.host.node, "containers": [container] },
-    }))?;
-    let ips = backend.host.ips;
-    t.api.set_status(
-        &pod,
-        json!({
-            "phase": "Running", "podIP": ips.v4, "podIPs": [{ "ip": ips.v4 }, { "ip": ips.v6 }],
-            "conditions": [{ "type": "Ready", "status": if ready { "True" } else { "False" } }],
-        }),
-    )
+    t.run_pod(backend, json!({ "app": "web" }), "app", ready)
 }

@@ -271,7 +271,7 @@ fn the_example_works(t: &Case) -> Result<()> {
         west.backend("w", 9090)?,
     );
     t.serve_imports()?;
-    t.apply_yaml(&std::fs::read_to_string(checkout("examples/mcs.yaml"))?)?;
+    t.apply_example("mcs.yaml")?;
     let (client, front) = (t.pod(A)?, Front::new(["243.1.0.1".parse()?], 80).tcp());
     client.splits(&front, &[(&e1, 3), (&e2, 3), (&w, 2)])?;
     east.cut()?;

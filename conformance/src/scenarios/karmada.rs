@@ -101,7 +101,7 @@ fn the_example_works(t: &Case) -> Result<()> {
     )?;
     let (a, b) = (one.backend("a", 8080)?, two.backend("b", 9090)?);
     t.serve_imports()?;
-    t.apply_yaml(&std::fs::read_to_string(checkout("examples/karmada.yaml"))?)?;
+    t.apply_example("karmada.yaml")?;
     let (client, front) = (t.pod(A)?, Front::new(["10.96.0.80".parse()?], 80).tcp());
     client.reaches(&front, &[&a, &b])?;
     one.cut()?;

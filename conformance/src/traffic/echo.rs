@@ -67,18 +67,26 @@ impl Host {
                 ));
             }
         }
-        let listing = json!({ "nodeName": self.node, "conditions": { "ready": true } });
         Ok(Backend {
             name: name.to_owned(),
-            host: self.clone(),
-            port,
-            listing,
             tasks: Arc::new(Mutex::new(tasks)),
+            ..Backend::elsewhere(self, port)
         })
     }
 }
 
 impl Backend {
+    /// Stands in a slice for a server that some other program runs.
+    pub fn elsewhere(host: &Host, port: u16) -> Self {
+        Self {
+            name: host.name.clone(),
+            host: host.clone(),
+            port,
+            listing: json!({ "nodeName": host.node, "conditions": { "ready": true } }),
+            tasks: Arc::default(),
+        }
+    }
+
     /// Its own addresses, with no proxy in between.
     pub fn direct(&self) -> Front {
         self.host.ips.port(self.port)

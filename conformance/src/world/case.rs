@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use super::World;
 use crate::cluster::parse_yaml;
+use crate::lab::checkout;
 use crate::net::Node;
 use crate::traffic::{Backend, Protocol};
 use crate::wait::{eventually, lock};
@@ -70,6 +71,11 @@ impl<'a> Case<'a> {
             object["metadata"]["namespace"] = self.namespace.as_str().into();
         }
         let stored = self.api.apply(&object)?;
+        self.delete_at_end(&object);
+        Ok(stored)
+    }
+
+    pub(super) fn delete_at_end(&self, object: &Value) {
         let metadata = json!({ "name": object["metadata"]["name"], "namespace": object["metadata"]["namespace"] });
         let reference = json!({ "apiVersion": object["apiVersion"], "kind": object["kind"], "metadata": metadata });
         let mut applied = lock(&self.applied);
@@ -77,7 +83,6 @@ impl<'a> Case<'a> {
         if !applied.contains(&reference) && object["kind"] != "Namespace" {
             applied.push(reference);
         }
-        Ok(stored)
     }
 
     pub fn apply_yaml(&self, text: &str) -> Result<Vec<Value>> {
@@ -85,6 +90,35 @@ impl<'a> Case<'a> {
             .into_iter()
             .map(|object| self.apply(object))
             .collect()
+    }
+
+    /// Does the kubelet's part: a running Pod for a backend, whose port is called `port_name`.
+    pub fn run_pod(
+        &self,
+        backend: &Backend,
+        labels: Value,
+        port_name: &str,
+        ready: bool,
+    ) -> Result<Value> {
+        let container = json!({ "name": "app", "image": "echo", "ports": [{ "name": port_name, "containerPort": backend.port }] });
+        let pod = self.apply(json!({
+            "apiVersion": "v1", "kind": "Pod",
+            "metadata": { "name": backend.name, "labels": labels },
+            "spec": { "nodeName": backend.host.node, "containers": [container] },
+        }))?;
+        let ips = backend.host.ips;
+        self.api.set_status(
+            &pod,
+            json!({
+                "phase": "Running", "podIP": ips.v4, "podIPs": [{ "ip": ips.v4 }, { "ip": ips.v6 }],
+                "conditions": [{ "type": "Ready", "status": if ready { "True" } else { "False" } }],
+            }),
+        )
+    }
+
+    /// Applies a file of `examples/`.
+    pub fn apply_example(&self, name: &str) -> Result<Vec<Value>> {
+        self.apply_yaml(&fs::read_to_string(checkout("examples").join(name))?)
     }
 
     pub(crate) fn applied(&self, kind: &str, name_prefix: &str) -> Vec<Value> {

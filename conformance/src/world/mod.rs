@@ -2,6 +2,7 @@
 
 mod case;
 mod commands;
+mod dns;
 mod proxy;
 
 use std::fmt::Write;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 
 pub use case::Case;
 pub use commands::{has_line, items};
+pub use dns::{ClusterDns, Controller};
 pub use proxy::{Kind, Proxy, ProxySpec};
 
 use crate::cluster::Api;

@@ -1,0 +1,213 @@
+//! `scheduler`, `weight=`, `max-connections`, `split`, and NodePorts as backends.
+
+use super::prelude::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    let all = [
+        scenario(every_scheduler_is_changed_in_place).ipvs_only(),
+        scenario(weights_share_connections_with_no_scheduler_named),
+        scenario(source_hashing_holds_a_client_and_falls_back),
+        scenario(destination_hashing_passes_over_a_draining_backend).ipvs_only(),
+        scenario(max_connections_counts_only_open_ones).ipvs_only(),
+        scenario(what_needs_ipvs_falls_back_with_an_event_without_it),
+        scenario(the_canary_example_holds_its_shares).with_controller_manager(),
+        scenario(a_node_port_is_a_backend_from_every_node),
+    ];
+    all.map(Scenario::portway_only).into()
+}
+
+fn one_port<'a>(t: &'a Case, name: &str) -> ServiceSpec<'a> {
+    t.service(name)
+        .single_stack("IPv4")
+        .named_port("app", Tcp, 80)
+}
+
+fn is_scheduled_by(t: &Case, front: &Front, name: &str) -> Result<()> {
+    eventually(|| {
+        for target in front.targets()? {
+            let scheduler = t.node(A).virtual_server(target)?.scheduler;
+            ensure!(scheduler == name, "{target} has {scheduler}, not {name}");
+        }
+        Ok(())
+    })
+}
+
+/// Waits until one backend gets all of a client's connections, and returns its name.
+fn sole_backend(client: &Host, front: &Front) -> Result<String> {
+    eventually(|| {
+        let replies = client.tally(front, 16)?;
+        ensure!(replies.counts().len() == 1, "got {:?}", replies.counts());
+        Ok(replies.0[0].backend.clone())
+    })
+}
+
+fn every_scheduler_is_changed_in_place(t: &Case) -> Result<()> {
+    let (client, a, b) = (t.pod(A)?, t.backend(A, "a")?, t.backend(B, "b")?);
+    let web = t.service("web").named_port("app", Tcp, 80);
+    let front = web.clone().backed_by(&[&a, &b])?.cluster_ip(80);
+    client.reaches(&front, &[&a, &b])?;
+    let (flows, load) = (client.open(&front)?, client.load(&front)?);
+    for name in "wrr lc wlc lblc lblcr dh sh mh sed nq fo ovf twos rr".split(' ') {
+        web.clone().annotate("scheduler", name).apply()?;
+        is_scheduled_by(t, &front, name)?;
+        client.tally(&front, 2).context(name)?;
+        flows.are_alive().context(name)?;
+    }
+    load.lost_nothing().map(drop)
+}
+
+fn weights_share_connections_with_no_scheduler_named(t: &Case) -> Result<()> {
+    let (client, host) = (t.pod(A)?, t.outside()?);
+    let (heavy, light, _idle) = (
+        host.serve("heavy", 81)?,
+        host.serve("light", 82)?,
+        host.serve("idle", 83)?,
+    );
+    let ip = host.ips.v4;
+    let listed = |first, second| {
+        format!("{ip}:81 weight={first}, {ip}:82 weight={second}, {ip}:83 weight=0")
+    };
+    let web = one_port(t, "web")
+        .annotate("backends", listed(3, 1))
+        .apply()?;
+    client.splits(&web.cluster_ip(80), &[(&heavy, 3), (&light, 1)])?;
+    web.edit().annotate("backends", listed(1, 4)).apply()?;
+    client.splits(&web.cluster_ip(80), &[(&heavy, 1), (&light, 4)])?;
+
+    web.edit().annotate("scheduler", "lc").apply()?;
+    web.is_warned(&["ignores weights", "wlc"]).map(drop)
+}
+
+/// An open connection keeps the unready backend in IPVS, where the client still hashes to it.
+fn source_hashing_holds_a_client_and_falls_back(t: &Case) -> Result<()> {
+    let (a, b) = (t.backend(A, "a")?, t.backend(B, "b")?);
+    in_parallel(["sh", "mh"], |name| {
+        let client = t.pod(A)?;
+        let spread = one_port(t, name).annotate("scheduler", format!("{name} hash-port"));
+        let web = spread.backed_by(&[&a, &b])?;
+        let front = web.cluster_ip(80);
+        client.reaches(&front, &[&a, &b]).context(name)?;
+
+        web.edit().annotate("scheduler", name).apply()?;
+        t.settle()?;
+        let held = sole_backend(&client, &front).context(name)?;
+        let (held, other) = if held == a.name { (&a, &b) } else { (&b, &a) };
+        let flows = client.open(&front)?;
+        let load = client.load(&front)?;
+        web.endpoints(&[&held.not_ready(), other])?;
+        client.reaches(&front, &[other]).context(name)?;
+        web.endpoints(&[&a, &b])?;
+        client.reaches(&front, &[held]).context(name)?;
+        flows.still_reach(held)?;
+        load.lost_nothing().context(name)
+    })?;
+    Ok(())
+}
+
+fn destination_hashing_passes_over_a_draining_backend(t: &Case) -> Result<()> {
+    let (client, a, b) = (t.pod(A)?, t.backend(A, "a")?, t.backend(B, "b")?);
+    let web = one_port(t, "web").annotate("scheduler", "dh");
+    let web = web.backed_by(&[&a, &b])?;
+    let front = web.cluster_ip(80);
+    let flows = client.open(&front)?;
+    let held = flows.are_alive()?.0[0].backend == a.name;
+    let (held, other) = if held { (&a, &b) } else { (&b, &a) };
+    let load = client.load(&front)?;
+    web.endpoints(&[other])?;
+    client.reaches(&front, &[other])?;
+    flows.still_reach(held)?;
+    web.endpoints(&[&a, &b])?;
+    is_scheduled_by(t, &front, "dh")?;
+    load.lost_nothing().map(drop)
+}
+
+fn max_connections_counts_only_open_ones(t: &Case) -> Result<()> {
+    let (client, a, b) = (t.pod(A)?, t.backend(A, "a")?, t.backend(B, "b")?);
+    let web = one_port(t, "web").annotate("max-connections", 2);
+    let front = web.backed_by(&[&a, &b])?.cluster_ip(80);
+    client.reaches(&front, &[&a, &b])?;
+    client.tally(&front, 20).context("closed ones counted")?;
+
+    let mut open = Vec::new();
+    for _ in 0..4 {
+        open.push(client.open(&front)?);
+    }
+    client.cannot_reach(&front)?;
+    let mut holders = Vec::new();
+    for flows in &open {
+        holders.push(flows.are_alive()?.0.remove(0).backend);
+    }
+    let of_a = holders.iter().filter(|name| **name == a.name).count();
+    ensure!(of_a == 2, "the open connections went to {holders:?}");
+
+    // The place that one of them leaves is the only one.
+    open.pop();
+    let freed = if holders[3] == a.name { &a } else { &b };
+    client.open(&front)?.still_reach(freed)
+}
+
+fn what_needs_ipvs_falls_back_with_an_event_without_it(t: &Case) -> Result<()> {
+    let (client, a, b) = (t.pod(A)?, t.backend(A, "a")?, t.backend(B, "b")?);
+    let web = one_port(t, "web")
+        .annotate("scheduler", "wlc")
+        .annotate("max-connections", 100)
+        .annotate("misspelt", true)
+        .backed_by(&[&a, &b])?;
+    client.reaches(&web.cluster_ip(80), &[&a, &b])?;
+    if t.kind.uses_ipvs() {
+        // A Service's Events are sent together.
+        web.is_warned(&["misspelt"])?;
+        t.settle()?;
+        let warnings = t.warnings(&web.object)?;
+        ensure!(warnings.len() == 1, "warned: {warnings:?}");
+    } else {
+        web.is_warned(&["scheduler wlc needs IPVS", "at random"])?;
+        web.is_warned(&["max-connections 100 needs IPVS", "no limit"])?;
+    }
+    Ok(())
+}
+
+fn the_canary_example_holds_its_shares(t: &Case) -> Result<()> {
+    let applied = t.apply_example("canary.yaml")?;
+    let ip = applied[0]["spec"]["clusterIP"].as_str().context("no IP")?;
+    let (client, front) = (t.pod(A)?, Front::new([ip.parse()?], 80).tcp());
+    let run = |name, version| {
+        let backend = t.backend(B, name)?;
+        let labels = json!({ "app": "shop", "version": version });
+        let pod = t.run_pod(&backend, labels, "http", true)?;
+        anyhow::Ok((backend, pod))
+    };
+    let ((stable, stable_pod), (canary, _)) = (run("stable", "v1")?, run("canary", "v2")?);
+    // Thrice the connections, so that chance alone does not miss a share.
+    let sampled = Front(front.0.repeat(3));
+    client.splits(&sampled, &[(&stable, 80), (&canary, 20)])?;
+
+    let load = client.load(&front)?;
+    let (second, _) = run("second", "v2")?;
+    client.splits(&sampled, &[(&stable, 80), (&canary, 10), (&second, 10)])?;
+    t.api.delete(&stable_pod)?;
+    client.reaches(&front, &[&canary, &second])?;
+    load.lost_nothing().map(drop)
+}
+
+/// On the node that holds the address, a packet cannot be balanced a second time.
+fn a_node_port_is_a_backend_from_every_node(t: &Case) -> Result<()> {
+    let (a, b) = (t.backend(A, "a")?, t.backend(B, "b")?);
+    let inner = t.service("inner").named_port("app", Tcp, 80).node_port();
+    let inner = inner.backed_by(&[&a, &b])?;
+    let node_ports = inner.node_port(A, 80).0;
+    let listed: Vec<_> = node_ports.iter().map(|it| it.address.to_string()).collect();
+    let outer = t.service("outer").named_port("app", Tcp, 6379);
+    let front = outer
+        .annotate("backends", listed.join(", "))
+        .annotate("probe", "tcp interval=1s")
+        .apply()?
+        .cluster_ip(6379);
+    let (pod_a, pod_b, outside) = (t.pod(A)?, t.pod(B)?, t.outside()?);
+    let clients = [&pod_a, &pod_b, t.node(A), t.node(B), &outside, &a.host];
+    in_parallel(clients, |client| client.reaches(&front, &[&a, &b]))?;
+
+    inner.endpoints(&[&b])?;
+    in_parallel([&pod_a, &pod_b], |client| client.reaches(&front, &[&b]))?;
+    Ok(())
+}

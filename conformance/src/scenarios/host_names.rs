@@ -1,0 +1,59 @@
+//! Host names in `backends`, followed through a real DNS server.
+
+use std::fs;
+
+use super::prelude::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario(a_name_is_followed_guarded_and_outlasts_its_server)
+            .own_world()
+            .portway_only(),
+    ]
+}
+
+fn a_name_is_followed_guarded_and_outlasts_its_server(t: &Case) -> Result<()> {
+    let (old, new) = (
+        t.outside()?.serve("old", 5433)?,
+        t.outside()?.serve("new", 5433)?,
+    );
+    let (client, pod, server) = (t.pod(A)?, t.pod(B)?.serve("pod", 5433)?, t.outside()?);
+    let hosts = t.directory().join("hosts");
+    let publish = |backends: &[&Backend]| {
+        let ips = backends.iter().flat_map(|it| it.host.ips.both());
+        let lines: String = ips.map(|ip| format!("{ip} db.example.test\n")).collect();
+        anyhow::Ok(fs::rename(t.write("hosts.new", lines)?, &hosts)?)
+    };
+    publish(&[&old])?;
+    let corefile = format!(
+        ".:53 {{\n hosts {} {{\n ttl 1\n reload 200ms\n }}\n}}\n",
+        hosts.display()
+    );
+    let dns = t.coredns(&server, &corefile)?;
+    let start = || t.resolving_through(server.ips.v4, || t.proxy(A).start());
+    let proxy = start()?;
+    let db = t.service("db").port(5432);
+    let db = db.annotate("backends", "db.example.test:5433").apply()?;
+    let front = db.cluster_ip(5432);
+    client.reaches(&front, &[&old])?;
+
+    // A pod's address is outside --backend-cidrs.
+    let (flows, load) = (client.open(&front.tcp())?, client.load(&front.tcp())?);
+    publish(&[&new, &pod])?;
+    db.is_warned(&[
+        &pod.host.ips.v4.to_string(),
+        "db.example.test",
+        "--backend-cidrs",
+    ])?;
+    client.reaches(&front, &[&new])?;
+    flows.still_reach(&old)?;
+
+    publish(&[])?;
+    proxy.logs(&["cannot resolve", "db.example.test"])?;
+    client.still_reaches(&front, &[&new])?;
+    dns.kill();
+    proxy.stop()?;
+    start()?.is_ready()?;
+    client.still_reaches(&front, &[&new])?;
+    load.lost_nothing().map(drop)
+}
