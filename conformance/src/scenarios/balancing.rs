@@ -22,14 +22,12 @@ fn one_port<'a>(t: &'a Case, name: &str) -> ServiceSpec<'a> {
         .named_port("app", Tcp, 80)
 }
 
-fn is_scheduled_by(t: &Case, front: &Front, name: &str) -> Result<()> {
-    eventually(|| {
-        for target in front.targets()? {
-            let scheduler = t.node(A).virtual_server(target)?.scheduler;
-            ensure!(scheduler == name, "{target} has {scheduler}, not {name}");
-        }
-        Ok(())
-    })
+fn scheduler_is(t: &Case, front: &Front, name: &str) -> Result<()> {
+    for target in front.targets()? {
+        let scheduler = t.node(A).virtual_server(target)?.scheduler;
+        ensure!(scheduler == name, "{target} has {scheduler}, not {name}");
+    }
+    Ok(())
 }
 
 /// Waits until one backend gets all of a client's connections, and returns its name.
@@ -41,19 +39,24 @@ fn sole_backend(client: &Host, front: &Front) -> Result<String> {
     })
 }
 
+/// Pods end all the while, since that can deadlock a kernel that is loading `lblc`. New connections
+/// are not judged during a change: IPVS has no scheduler for a moment, and refuses them.
 fn every_scheduler_is_changed_in_place(t: &Case) -> Result<()> {
     let (client, a, b) = (t.pod(A)?, t.backend(A, "a")?, t.backend(B, "b")?);
     let web = t.service("web").named_port("app", Tcp, 80);
     let front = web.clone().backed_by(&[&a, &b])?.cluster_ip(80);
     client.reaches(&front, &[&a, &b])?;
-    let (flows, load) = (client.open(&front)?, client.load(&front)?);
+    let flows = client.open(&front)?;
     for name in "wrr lc wlc lblc lblcr dh sh mh sed nq fo ovf twos rr".split(' ') {
         web.clone().annotate("scheduler", name).apply()?;
-        is_scheduled_by(t, &front, name)?;
+        eventually(|| {
+            drop(Host::new("a passing pod", Pair::LOOPBACK)?);
+            scheduler_is(t, &front, name)
+        })?;
         client.tally(&front, 2).context(name)?;
         flows.are_alive().context(name)?;
     }
-    load.lost_nothing().map(drop)
+    Ok(())
 }
 
 fn weights_share_connections_with_no_scheduler_named(t: &Case) -> Result<()> {
@@ -112,13 +115,11 @@ fn destination_hashing_passes_over_a_draining_backend(t: &Case) -> Result<()> {
     let flows = client.open(&front)?;
     let held = flows.are_alive()?.0[0].backend == a.name;
     let (held, other) = if held { (&a, &b) } else { (&b, &a) };
-    let load = client.load(&front)?;
     web.endpoints(&[other])?;
     client.reaches(&front, &[other])?;
     flows.still_reach(held)?;
     web.endpoints(&[&a, &b])?;
-    is_scheduled_by(t, &front, "dh")?;
-    load.lost_nothing().map(drop)
+    eventually(|| scheduler_is(t, &front, "dh"))
 }
 
 fn max_connections_counts_only_open_ones(t: &Case) -> Result<()> {

@@ -3,6 +3,7 @@
 mod firewall;
 mod ipvs;
 mod ports;
+mod schedulers;
 mod sysctls;
 
 use std::path::Path;
@@ -13,7 +14,7 @@ use tokio::process::Command;
 
 #[cfg(test)]
 pub(crate) use self::sysctls::tests::fake_kernel;
-pub use self::{firewall::warn_of_firewalls, ipvs::connect_ipvs};
+pub use self::{firewall::warn_of_firewalls, ipvs::connect_ipvs, schedulers::prepare_scheduler};
 pub(crate) use self::{
     ipvs::SYSCTLS as IPVS_SYSCTLS, ports::overlaps as overlaps_ephemeral_ports, sysctls::Sysctls,
 };

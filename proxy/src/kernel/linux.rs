@@ -6,7 +6,7 @@ use portway_ipvs::{self as ipvs, Request, ServerEntry, ServiceEntry, ServiceId};
 use portway_nft::{self as nft, Change, Element, Layout, Set};
 
 use super::{Interfaces, Kernel, Notifications, Route, Routing, Sweep, TABLE, conntrack::Sweeper};
-use crate::telemetry::Metrics;
+use crate::{host::prepare_scheduler, telemetry::Metrics};
 
 pub struct Linux {
     table: nft::Table,
@@ -96,7 +96,26 @@ impl Kernel for Linux {
         &mut self,
         requests: &[Request],
     ) -> Result<Vec<(usize, ipvs::Error)>, ipvs::Error> {
-        self.ipvs()?.apply(requests).await
+        let mut refused = Vec::new();
+        for (index, request) in requests.iter().enumerate() {
+            if let Request::AddService(service) | Request::UpdateService(service) = request
+                && let scheduler = service.scheduler
+                && (refused.iter().any(|(_, it)| *it == scheduler)
+                    || !prepare_scheduler(scheduler).await)
+            {
+                refused.push((index, scheduler));
+            }
+        }
+        // The requests between the refused ones, which as a rule are all of them.
+        let (mut failures, mut start) = (Vec::new(), 0);
+        for refusal in refused.into_iter().map(Some).chain([None]) {
+            let end = refusal.map_or(requests.len(), |(index, _)| index);
+            let failed = self.ipvs()?.apply(&requests[start..end]).await?;
+            failures.extend(failed.into_iter().map(|(at, error)| (start + at, error)));
+            failures.extend(refusal.map(|(at, it)| (at, ipvs::Error::UnknownScheduler(it))));
+            start = end + 1;
+        }
+        Ok(failures)
     }
 
     async fn routes(&mut self) -> anyhow::Result<Vec<(Route, bool)>> {
