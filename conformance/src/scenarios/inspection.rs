@@ -111,6 +111,7 @@ fn status_shows_health_and_live_connections(t: &Case) -> Result<()> {
     let web = web.single_stack("IPv4").annotate("probe", "tcp");
     let web = web.backed_by(&[&a, &dead])?;
     t.service("empty").named_port("", Tcp, 80).apply()?;
+    t.settle()?;
     let name = format!("{}/web", t.namespace);
     let watch = t.spawn(
         node,

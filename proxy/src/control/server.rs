@@ -97,8 +97,12 @@ async fn status(
 ) -> anyhow::Result<()> {
     let named = selector.as_ref().is_some_and(|it| it.name.is_some());
     let keys = engine.read(move |catalog, _| -> Vec<_> {
+        if let Some(selector) = selector.as_ref().filter(|_| named) {
+            let keys = selector.keys().into_iter();
+            return keys.filter(|key| catalog.service(key).is_some()).collect();
+        }
         let keys = catalog.services().map(|service| &service.key);
-        keys.filter(|key| selector.as_ref().is_none_or(|it| it.matches(key)))
+        keys.filter(|key| (selector.as_ref()).is_none_or(|it| *key.namespace == it.namespace))
             .cloned()
             .collect()
     });

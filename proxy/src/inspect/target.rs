@@ -30,10 +30,6 @@ impl Selector {
             .map(|(kind, origin)| ServiceKey::new(origin, kind, &self.namespace, name))
             .collect()
     }
-
-    pub fn matches(&self, key: &ServiceKey) -> bool {
-        *key.namespace == self.namespace && (self.name.as_ref()).is_none_or(|it| *key.name == **it)
-    }
 }
 
 impl FromStr for Selector {

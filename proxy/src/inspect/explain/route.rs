@@ -123,7 +123,10 @@ fn follow(
         let reason = format!("{field} is Local, and this node has no usable backend");
         (Outcome::Dropped, Some(reason))
     } else if port.backends.is_empty() {
-        let reason = format!("the port has no {} backends", port.family);
+        let reason = format!(
+            "no {} backends; check the Service's selector and port names",
+            port.family
+        );
         (Outcome::Refused, Some(reason))
     } else {
         (Outcome::Refused, Some("every backend is out".into()))
