@@ -1,8 +1,5 @@
-# portway beside kube-proxy: it serves annotated Services and ServiceImports only.
-# It uses the ServiceAccount and RBAC of portway.yaml, without that file's DaemonSet:
-#
-#   kubectl apply -f portway.yaml -l 'app.kubernetes.io/name!=portway'
-#   kubectl apply -f companion.yaml
+# portway beside kube-proxy on the other nodes.
+# Rendered from deploy/chart by hack/manifests; docs/install.md says how to use it.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -10,43 +7,98 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: portway-companion
+    app.kubernetes.io/part-of: portway
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: portway-companion
+  minReadySeconds: 5
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 1
   template:
     metadata:
       labels:
         app.kubernetes.io/name: portway-companion
+        app.kubernetes.io/part-of: portway
     spec:
       serviceAccountName: portway
-      priorityClassName: system-node-critical
       hostNetwork: true
+      # The cluster's DNS is behind a ClusterIP.
+      dnsPolicy: Default
       nodeSelector:
         kubernetes.io/os: linux
+      priorityClassName: system-node-critical
       tolerations:
         - operator: Exists
-      containers:
-        - name: portway
-          image: portway:0.1.0
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: portway.dev/replace-kube-proxy, operator: NotIn, values: ["true"]}
+      initContainers:
+        # Loads modules and writes sysctls, so that the proxy needs no such rights.
+        - name: tune-node
+          image: localhost/portway:0.1.0
+          imagePullPolicy: IfNotPresent
           args:
+            - --init-only
             - --companion
             - --hostname-override=$(NODE_NAME)
-            # Set this to the cluster's pod ranges.
-            - --cluster-cidr=10.244.0.0/16
+            - --config=/var/lib/kube-proxy/config.conf
+            # What the kubelet gives a critical pod. Going lower takes a further capability.
+            - --oom-score-adj=-997
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
           securityContext:
-            # Writes sysctls, and makes the kernel load IPVS modules.
             privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: modules, mountPath: /lib/modules, readOnly: true}
+            - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
+      containers:
+        - name: portway
+          image: localhost/portway:0.1.0
+          imagePullPolicy: IfNotPresent
+          args:
+            - --companion
+            - --hostname-override=$(NODE_NAME)
+            - --config=/var/lib/kube-proxy/config.conf
+            # What the kubelet gives a critical pod. Going lower takes a further capability.
+            - --oom-score-adj=-997
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN]
+            seccompProfile:
+              type: RuntimeDefault
           livenessProbe:
-            httpGet:
-              path: /livez
-              port: 10266
+            httpGet: {path: /livez, port: 10266}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: 10266}
+            timeoutSeconds: 5
+            periodSeconds: 5
           resources:
             requests:
               cpu: 50m
               memory: 64Mi
+          volumeMounts:
+            - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
+      volumes:
+        - name: modules
+          hostPath: {path: /lib/modules}
+        - name: kube-proxy
+          configMap: {name: kube-proxy}

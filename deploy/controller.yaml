@@ -1,5 +1,5 @@
-# portway controller: publishes portway.dev/dns-name, and can serve clusterset.local.
-# The proxies work without it.
+# The controller, which the proxies can do without.
+# Rendered from deploy/chart by hack/manifests; docs/install.md says how to use it.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -74,6 +74,22 @@ subjects:
     name: portway-controller
     namespace: kube-system
 ---
+# Where CoreDNS forwards clusterset.local.
+apiVersion: v1
+kind: Service
+metadata:
+  name: portway-dns
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: portway-dns
+    app.kubernetes.io/part-of: portway
+spec:
+  selector:
+    app.kubernetes.io/name: portway-controller
+  ports:
+    - {name: dns, protocol: UDP, port: 53, targetPort: 5353}
+    - {name: dns-tcp, protocol: TCP, port: 53, targetPort: 5353}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -81,6 +97,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: portway-controller
+    app.kubernetes.io/part-of: portway
 spec:
   replicas: 2
   selector:
@@ -90,11 +107,12 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: portway-controller
+        app.kubernetes.io/part-of: portway
     spec:
       serviceAccountName: portway-controller
-      priorityClassName: system-cluster-critical
       nodeSelector:
         kubernetes.io/os: linux
+      priorityClassName: system-cluster-critical
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -104,14 +122,13 @@ spec:
               app.kubernetes.io/name: portway-controller
       containers:
         - name: controller
-          image: portway:0.1.0
+          image: localhost/portway:0.1.0
+          imagePullPolicy: IfNotPresent
           args:
             - controller
-            # Give --cluster-cidr, --vip-cidrs and --cluster-name the values that the proxies have.
-            - --cluster-cidr=10.244.0.0/16
-            # - --vip-cidrs=30.96.0.0/16
-            # Leave this off where Submariner serves the zone.
-            # - --clusterset-dns-address=0.0.0.0:5353
+            - --lease-namespace=kube-system
+            - --config=/var/lib/kube-proxy/config.conf
+            - --clusterset-dns-address=0.0.0.0:5353
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
@@ -122,27 +139,19 @@ spec:
             seccompProfile:
               type: RuntimeDefault
           livenessProbe:
-            httpGet:
-              path: /livez
-              port: 10268
+            httpGet: {path: /livez, port: 10268}
+            timeoutSeconds: 5
+            failureThreshold: 6
           readinessProbe:
-            httpGet:
-              path: /readyz
-              port: 10268
+            httpGet: {path: /readyz, port: 10268}
+            timeoutSeconds: 5
+            periodSeconds: 5
           resources:
             requests:
               cpu: 10m
               memory: 32Mi
----
-# Where CoreDNS forwards clusterset.local, once --clusterset-dns-address is set.
-apiVersion: v1
-kind: Service
-metadata:
-  name: portway-dns
-  namespace: kube-system
-spec:
-  selector:
-    app.kubernetes.io/name: portway-controller
-  ports:
-    - {name: dns, protocol: UDP, port: 53, targetPort: 5353}
-    - {name: dns-tcp, protocol: TCP, port: 53, targetPort: 5353}
+          volumeMounts:
+            - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
+      volumes:
+        - name: kube-proxy
+          configMap: {name: kube-proxy}

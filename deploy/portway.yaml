@@ -1,4 +1,5 @@
-# portway in kube-proxy's place. For portway beside kube-proxy, see companion.yaml.
+# portway in kube-proxy's place on labelled nodes, and the rights of both roles.
+# Rendered from deploy/chart by hack/manifests; docs/install.md says how to use it.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -51,45 +52,95 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: portway
+    app.kubernetes.io/part-of: portway
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: portway
+  minReadySeconds: 5
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 1
   template:
     metadata:
       labels:
         app.kubernetes.io/name: portway
+        app.kubernetes.io/part-of: portway
     spec:
       serviceAccountName: portway
-      priorityClassName: system-node-critical
       hostNetwork: true
+      # The cluster's DNS is behind a ClusterIP.
+      dnsPolicy: Default
       nodeSelector:
         kubernetes.io/os: linux
+      priorityClassName: system-node-critical
       tolerations:
         - operator: Exists
-      containers:
-        - name: portway
-          image: portway:0.1.0
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: portway.dev/replace-kube-proxy, operator: In, values: ["true"]}
+      initContainers:
+        # Loads modules and writes sysctls, so that the proxy needs no such rights.
+        - name: tune-node
+          image: localhost/portway:0.1.0
+          imagePullPolicy: IfNotPresent
           args:
+            - --init-only
             - --hostname-override=$(NODE_NAME)
-            # Set this to the cluster's pod ranges.
-            - --cluster-cidr=10.244.0.0/16
-            # Set this to the API server's own address. The `kubernetes` ClusterIP will not do,
-            # because nothing serves it until portway has read the API.
-            - --master=https://api-server.invalid:6443
+            - --config=/var/lib/kube-proxy/config.conf
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
           securityContext:
-            # Writes sysctls, and makes the kernel load IPVS modules.
             privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: modules, mountPath: /lib/modules, readOnly: true}
+            - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
+      containers:
+        - name: portway
+          image: localhost/portway:0.1.0
+          imagePullPolicy: IfNotPresent
+          args:
+            - --hostname-override=$(NODE_NAME)
+            - --config=/var/lib/kube-proxy/config.conf
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, NET_RAW]
+            seccompProfile:
+              type: RuntimeDefault
           livenessProbe:
-            httpGet:
-              path: /livez
-              port: 10256
+            httpGet: {path: /livez, port: 10256}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: 10256}
+            timeoutSeconds: 5
+            periodSeconds: 5
           resources:
             requests:
               cpu: 50m
               memory: 64Mi
+          volumeMounts:
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+            - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
+      volumes:
+        - name: modules
+          hostPath: {path: /lib/modules}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        - name: kube-proxy
+          configMap: {name: kube-proxy}

@@ -15,7 +15,7 @@ has_ipvs() { [[ -e /proc/net/ip_vs ]] || modprobe --dry-run --quiet ip_vs; }
 
 # lab [--kernel host|6.12|6.1] ARGUMENT...: the other arguments go to the conformance binary.
 lab() {
-    local kernel=${PORTWAY_LAB_KERNEL:-} target=${CARGO_TARGET_DIR:-$PWD/target} guest='' arguments=() status=0
+    local kernel=${PORTWAY_LAB_KERNEL:-} guest='' arguments=() status=0
     while (($#)); do
         case $1 in
         --kernel) kernel=${2:?--kernel takes host, 6.12 or 6.1} && shift ;;

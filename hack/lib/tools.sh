@@ -4,9 +4,12 @@
 
 KUBERNETES_VERSION=1.34.3
 COREDNS_VERSION=1.8.4
+HELM_VERSION=4.2.0
+CARGO_DENY_VERSION=0.19.0
 
 cache=${PORTWAY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/portway-lab}
 unpacked=$cache/root
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 multiarch=$(uname -m)-linux-gnu
 mkdir -p "$unpacked" "$cache/stamps"
 PATH=$PATH:/usr/sbin:/sbin:$unpacked/usr/sbin:$unpacked/usr/bin:$unpacked/sbin:$unpacked/bin
@@ -89,12 +92,22 @@ need_rust() {
     install_missing cc:build-essential
 }
 
+project_version() { sed -n 's/^version = "\(.*\)"$/\1/p' Cargo.toml; }
+
+# Builds portway for release, and prints its path.
+release_binary() {
+    need_rust >&2
+    say "Building portway for release"
+    cargo build --release --locked --package portway && echo "$target/release/portway"
+}
+
 # Called as iptables, ip6tables and so on, through links that only installing would make.
 need_iptables() {
     local name
     have iptables && return
     need xtables-nft-multi:iptables
     for name in ip{,6}tables{,-save,-restore}; do ln -sf xtables-nft-multi "$unpacked/usr/sbin/$name"; done
+    export XTABLES_LIBDIR=$unpacked/usr/lib/$multiarch/xtables
 }
 [[ ! -d $unpacked/usr/lib/$multiarch/xtables ]] || export XTABLES_LIBDIR=$unpacked/usr/lib/$multiarch/xtables
 
@@ -107,11 +120,33 @@ download() {
     sha256sum --check --quiet <<<"${sum%% *}  $2"
 }
 
+find_conda() { command -v micromamba || command -v mamba || command -v conda; }
+
+fetch_from_conda() {
+    local into=$1 conda
+    [[ -e $into/complete ]] && return
+    conda=$(find_conda) || die "install $3, or micromamba to have it fetched"
+    say "Fetching $2 from conda-forge"
+    rm -rf "$into"
+    "$conda" create --quiet --yes --prefix "$into" --override-channels --channel conda-forge "$2" >&2
+    touch "$into/complete"
+}
+
+# For what Debian does not have. need_from_conda PROGRAM PACKAGE VERSION
+need_from_conda() {
+    have "$1" && return
+    locked fetch_from_conda "$cache/$2-$3" "$2=$3" "$1"
+    PATH=$PATH:$cache/$2-$3/bin
+}
+
+need_helm() { need_from_conda helm kubernetes-helm "$HELM_VERSION"; }
+need_cargo_deny() { need_from_conda cargo-deny cargo-deny "$CARGO_DENY_VERSION"; }
+
 fetch_control_plane() {
     local into=$1 conda arch program
     [[ -e $into/complete ]] && return
     rm -rf "$into"
-    if conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    if conda=$(find_conda); then
         say "Fetching Kubernetes $KUBERNETES_VERSION and CoreDNS from conda-forge"
         "$conda" create --quiet --yes --prefix "$into" --override-channels --channel conda-forge \
             "kubernetes-server=$KUBERNETES_VERSION" "kubernetes-client=$KUBERNETES_VERSION" "coredns=$COREDNS_VERSION"

@@ -2,11 +2,7 @@
 //!
 //! The proxy and the client pod are on node A. Node B holds every endpoint and runs no proxy.
 
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
-use std::{env, fs};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::Lab;
 use super::backend::{self, Backend};
@@ -54,7 +50,7 @@ impl Rig {
             // At its best: no pause between syncs, and the iptables that is faster at scale.
             spec = spec
                 .flags(&["--iptables-min-sync-period=0s"])
-                .env("PATH", &path_with_legacy_iptables()?);
+                .legacy_iptables()?;
         }
         spec.start()
     }
@@ -67,21 +63,4 @@ impl Drop for Rig {
             usage::kill_with_children(&proxy);
         }
     }
-}
-
-fn path_with_legacy_iptables() -> Result<String> {
-    let (path, links) = (env::var("PATH")?, Path::new("/run/iptables-legacy"));
-    if !links.exists() {
-        let program: PathBuf = env::split_paths(&path)
-            .map(|directory| directory.join("xtables-legacy-multi"))
-            .find(|program| program.exists())
-            .context("iptables-legacy is missing")?;
-        fs::create_dir(links)?;
-        for family in ["iptables", "ip6tables"] {
-            for suffix in ["", "-save", "-restore"] {
-                symlink(&program, links.join(format!("{family}{suffix}")))?;
-            }
-        }
-    }
-    Ok(format!("{}:{path}", links.display()))
 }

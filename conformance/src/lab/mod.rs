@@ -75,6 +75,9 @@ pub struct Options {
     /// Where the run's logs go, in a folder `latest` that is replaced
     #[arg(long, hide = true, default_value = "target/lab")]
     logs: PathBuf,
+    /// Run the scenarios of installation with this OCI archive, in place of the others
+    #[arg(long, hide = true)]
+    image: Option<PathBuf>,
     /// A prepared kernel to boot
     #[arg(long, hide = true)]
     guest: Option<PathBuf>,
@@ -97,7 +100,10 @@ impl Options {
         if self.demo || self.job.is_some() || self.script.is_some() {
             return Ok(Vec::new());
         }
-        let mut all = scenarios::all();
+        let mut all = match self.image {
+            Some(_) => scenarios::install::scenarios(),
+            None => scenarios::all(),
+        };
         for name in &self.names {
             ensure!(
                 all.iter().any(|scenario| scenario.name.contains(name)),
@@ -198,6 +204,9 @@ fn work(options: &Options, scenarios: &[Scenario], api_host: std::net::IpAddr) -
         None => options.proxy,
     })?;
     let directory = options.run_directory()?;
+    if let Some(archive) = &options.image {
+        crate::kubelet::Image::unpack(archive)?;
+    }
     let connect = |lane| control_plane::connect(&directory, api_host, lane);
     if options.demo {
         crate::demo::run(options.proxy, &directory, &mut std::io::stdout()).map(|()| true)

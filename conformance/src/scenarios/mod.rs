@@ -23,6 +23,7 @@ mod host_names;
 mod import_setup;
 mod imports;
 mod inspection;
+pub mod install;
 mod ipvs_client;
 mod karmada;
 mod large_packets;

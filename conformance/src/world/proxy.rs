@@ -1,10 +1,12 @@
 //! Starting the proxy under test, or a neighbour for it.
 
+use std::env;
 use std::ops::Deref;
+use std::os::unix::fs::symlink;
 use std::process::Command;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::World;
@@ -127,6 +129,25 @@ impl ProxySpec<'_> {
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.environment.push((name.to_owned(), value.to_owned()));
         self
+    }
+
+    /// Makes kube-proxy find the legacy programs under the names of iptables.
+    pub fn legacy_iptables(self) -> Result<Self> {
+        let search = env::var("PATH")?;
+        let mut places = env::split_paths(&search).map(|it| it.join("xtables-legacy-multi"));
+        let program = places
+            .find(|it| it.exists())
+            .context("no legacy iptables")?;
+        let links = tempfile::tempdir()?.keep();
+        for family in ["ip", "ip6"] {
+            for verb in ["", "-save", "-restore"] {
+                symlink(&program, links.join(format!("{family}tables{verb}")))?;
+            }
+        }
+        // Real nodes do not share one.
+        let lock = links.join("lock").display().to_string();
+        let spec = self.env("XTABLES_LOCKFILE", &lock);
+        Ok(spec.env("PATH", &format!("{}:{search}", links.display())))
     }
 
     /// Starts the process and does not wait for it: traffic checks do that.
