@@ -83,6 +83,10 @@ fn one_replica_leads_and_another_takes_over(t: &Case) -> Result<()> {
     second.process.logs(&["standing for election"])?;
     let health = second.pod.http_get((second.pod.ips.v4, 10268), "/readyz")?;
     ensure!(health.status == 200, "the follower is not ready");
+    let zone = second.pod.ips.port(53).and(&second.pod.ips.port(5353));
+    t.node(A)
+        .is_refused(&zone.tcp())
+        .context("the zone is off by default")?;
     named("two")?;
     publishes(t, &["one", "two"])?;
     ensure!(!second.process.log().contains(LEADS), "both lead");

@@ -135,12 +135,13 @@ fn rise_and_fall_ride_out_flapping(t: &Case) -> Result<()> {
     let down = Patient::new(t, "down", Speech::Tcp, Sick)?;
     let probe = format!("{PING} interval=200ms timeout=20s rise=2 fall=2");
     let front = probed(t, "web", &probe, &[&up, &down])
+        .named_port("datagrams", Udp, 80)
         .apply()?
         .cluster_ip(80);
     let (node, proxy) = (t.node(A), t.proxy_on(A)?);
     down.is_probed(node, 1)?;
     node.reaches(&front, &[&up.backend])?;
-    let flows = node.open(&front)?;
+    let (streams, datagrams) = (node.open(&front.tcp())?, node.open(&front.udp())?);
 
     let load = node.load(&front)?;
     [&up, &down].iter().for_each(|it| it.server.set(Flapping));
@@ -154,7 +155,8 @@ fn rise_and_fall_ride_out_flapping(t: &Case) -> Result<()> {
     up.server.set(Sick);
     down.server.set(Well);
     node.reaches(&front, &[&down.backend])?;
-    flows.still_reach(&up.backend)
+    datagrams.move_to(&down.backend)?;
+    streams.still_reach(&up.backend)
 }
 
 fn all_failing_refuses_unless_backup_or_min_healthy_say_otherwise(t: &Case) -> Result<()> {

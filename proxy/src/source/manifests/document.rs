@@ -99,6 +99,9 @@ fn collect_items(
 
 /// Other kinds are passed over, but a misspelt one would silently withdraw a Service.
 fn check_kind(kind: &str) -> Result<(), String> {
+    if !kind.is_ascii() {
+        return Err(format!("the kind {} is not in ASCII letters", quote(kind)));
+    }
     match nearest(
         kind,
         ["Service", "EndpointSlice", "ServiceImport", "ServiceExport"],

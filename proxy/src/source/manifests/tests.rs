@@ -142,6 +142,7 @@ fn a_broken_file_gives_its_line_and_cause() {
             1,
             "did you mean Service?",
         ),
+        (first.replace("Service", "Ｓｅｒｖｉｃｅ"), 1, "ASCII"),
         (first.replace("  name", "\tname"), 4, "tab"),
         (
             "{}\n\n{\"kind\": \"List\", \"items\": [{}, 5]}".to_owned(),
