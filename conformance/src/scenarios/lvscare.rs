@@ -44,6 +44,8 @@ fn portway_reaches_the_api_through_its_own_vip(t: &Case) -> Result<()> {
     };
     let turns = |n, how| proxy.logs(&[&address(n).to_string(), how]);
     follows_the_api("at-first")?;
+    turns(1, "fails its probe")?;
+    turns(2, "fails its probe")?;
 
     // The watches are on the server that dies.
     let others = [start(1)?, start(2)?];
@@ -52,9 +54,8 @@ fn portway_reaches_the_api_through_its_own_vip(t: &Case) -> Result<()> {
     drop(first);
     turns(0, "fails its probe")?;
     follows_the_api("without-it")?;
-    for _ in 0..20 {
-        node.enter(|| TcpStream::connect_timeout(&vip, Dial::default().timeout))?;
-    }
+    let connect = |_| node.enter(|| TcpStream::connect_timeout(&vip, Dial::default().timeout));
+    eventually(|| (0..30).map(connect).try_for_each(|stream| stream.map(drop)))?;
 
     let _first = start(0)?;
     turns(0, "passes its probe again")?;

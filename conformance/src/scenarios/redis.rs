@@ -116,11 +116,13 @@ fn the_sentinel_and_primary_examples_survive_a_failover(t: &Case) -> Result<()> 
 
 /// Connections may fail while no primary is known, but none may reach a replica.
 fn takes_writes(client: &Host, front: SocketAddr) -> Result<()> {
-    for _ in 0..20 {
-        // A Sentinel that was kept waiting for the processor distrusts its clock for 30 s.
-        let answer = within(patience() * 3, || call(client, front, "INCR writes"))?;
-        ensure!(answer.starts_with(':'), "a replica answered: {answer}");
-    }
+    let mut answers = Vec::new();
+    // A Sentinel that was kept waiting for the processor distrusts its clock for 30 s.
+    within(patience() * 3, || {
+        (0..20).try_for_each(|_| call(client, front, "INCR writes").map(|it| answers.push(it)))
+    })?;
+    answers.retain(|answer| !answer.starts_with(':'));
+    ensure!(answers.is_empty(), "a replica answered: {answers:?}");
     Ok(())
 }
 
