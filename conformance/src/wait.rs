@@ -36,6 +36,12 @@ pub fn eventually<T>(check: impl FnMut() -> Result<T>) -> Result<T> {
     within(patience(), check)
 }
 
+/// As [`eventually`], for what kube-proxy must do. Under emulation a sync of its IPVS mode takes up
+/// to minutes, since it starts a program for every entry.
+pub fn at_length<T>(check: impl FnMut() -> Result<T>) -> Result<T> {
+    within(patience() * 5, check)
+}
+
 pub fn within<T>(limit: Duration, mut check: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {

@@ -10,7 +10,9 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario(beside_nftables_mode_an_annotation_claims),
         scenario(beside_iptables_mode_an_annotation_claims).slow_on_ipvs(),
-        scenario(beside_ipvs_mode_it_keeps_to_the_excluded_ranges).ipvs_only(),
+        scenario(beside_ipvs_mode_it_keeps_to_the_excluded_ranges)
+            .slow_on_ipvs()
+            .ipvs_only(),
         scenario(beside_ipvs_mode_the_nftables_path_claims_by_annotation)
             .slow_on_ipvs()
             .ipvs_only(),
@@ -57,7 +59,7 @@ fn claim_and_hand_back(t: &Case, mode: Kind, path: Kind) -> Result<()> {
         .label(LABEL, "portway")
         .backed_by(&[&listed])?;
 
-    t.proxy(A).kind(mode).start()?;
+    t.proxy(A).kind(mode).start()?.has_synced()?;
     let unclaimed = plain.every_front(80).and(&declined.cluster_ip(80));
     let streams = clients[0].open(&unclaimed.and(&web.every_front(80).tcp()))?;
     let loads = load(&clients, &web.every_front(80).and(&plain.cluster_ip(80)))?;
@@ -124,7 +126,8 @@ fn beside_ipvs_mode_it_keeps_to_the_excluded_ranges(t: &Case) -> Result<()> {
     t.proxy(A)
         .kind(Kind::KubeProxyIpvs)
         .flags(&[&excluded])
-        .start()?;
+        .start()?
+        .has_synced()?;
     client.reaches(&inside.cluster_ip(80), &[&listed])?;
     let portway = companion(t, A, Kind::Portway)?;
     let balanced = spared.port(80).and(&labelled.cluster_ip(80));
@@ -135,8 +138,11 @@ fn beside_ipvs_mode_it_keeps_to_the_excluded_ranges(t: &Case) -> Result<()> {
 
     // A new Service makes kube-proxy sync, and delete whatever it does not spare.
     let (flows, load) = (client.open(&all)?, client.load(&all)?);
-    let next = t.service("next").port(80).backed_by(&[&listed])?;
-    client.reaches(&next.cluster_ip(80).and(&inside.cluster_ip(80)), &[&listed])?;
+    let next = t
+        .service("next")
+        .named_port("", Tcp, 80)
+        .backed_by(&[&listed])?;
+    at_length(|| client.reaches(&next.cluster_ip(80).and(&inside.cluster_ip(80)), &[&listed]))?;
     load.lost_nothing()?;
     flows.still_reach(&moved)?;
     for target in all.targets()? {
@@ -150,8 +156,7 @@ fn beside_ipvs_mode_it_keeps_to_the_excluded_ranges(t: &Case) -> Result<()> {
 
     // The virtual server passes to kube-proxy whole, and is neither drained nor deleted.
     labelled.edit().label(LABEL, Value::Null).apply()?;
-    client.reaches(&labelled.cluster_ip(80), &[&listed])?;
-    eventually(|| {
+    at_length(|| {
         // kube-proxy refuses a new address until it has filled its last set.
         for (set, ip) in ["KUBE-CLUSTER-IP", "KUBE-6-CLUSTER-IP"]
             .iter()
@@ -163,6 +168,7 @@ fn beside_ipvs_mode_it_keeps_to_the_excluded_ranges(t: &Case) -> Result<()> {
         }
         Ok(())
     })?;
+    client.reaches(&labelled.cluster_ip(80), &[&listed])?;
     throughout(Duration::from_secs(3), || {
         client.still_reaches(&labelled.cluster_ip(80), &[&listed])
     })?;
@@ -203,7 +209,7 @@ fn two_nodes_swap_roles(t: &Case) -> Result<()> {
 
     let replacing = t.proxy(A).start()?;
     let kube_proxy = t.proxy(B).kind(Kind::KubeProxyNftables).start()?;
-    clients[1].reaches(&plain.cluster_ip(80), &[&b])?;
+    kube_proxy.has_synced()?;
     let accompanying = companion(t, B, t.kind)?;
     all_work()?;
     let loads = (clients.iter().zip(&claimed))
@@ -224,7 +230,8 @@ fn two_nodes_swap_roles(t: &Case) -> Result<()> {
     t.proxy(A)
         .kind(mode)
         .flags(&[&format!("--ipvs-exclude-cidrs={VIP_CIDR}")])
-        .start()?;
+        .start()?
+        .has_synced()?;
     successors[1].logs(&["took over"])?;
     eventually(|| {
         let fronts = t.node(A).sh("nft list set inet portway fronts4")?;

@@ -27,6 +27,7 @@ pub mod install;
 mod ipvs_client;
 mod karmada;
 mod large_packets;
+mod leftovers;
 mod local_detection;
 mod lvscare;
 mod manifests;
@@ -79,6 +80,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(ipvs_client::scenarios());
     all.extend(karmada::scenarios());
     all.extend(large_packets::scenarios());
+    all.extend(leftovers::scenarios());
     all.extend(local_detection::scenarios());
     all.extend(lvscare::scenarios());
     all.extend(manifests::scenarios());
@@ -115,7 +117,7 @@ pub mod prelude {
     pub use crate::net::{CLUSTER_CIDR, Host, LAN, Pair, Range, SERVICE_CIDR, VIP_CIDR};
     pub use crate::traffic::Protocol::{self, Sctp, Tcp, Udp};
     pub use crate::traffic::{Backend, Dial, Front, Outcome, Target};
-    pub use crate::wait::{eventually, in_parallel, throughout, within};
+    pub use crate::wait::{at_length, eventually, in_parallel, throughout, within};
     pub use crate::world::{Case, Kind, World};
 }
 

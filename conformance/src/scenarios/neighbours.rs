@@ -185,7 +185,10 @@ fn a_flush_by_kube_proxys_start_is_repaired(t: &Case) -> Result<()> {
         .backed_by(&[&b])?;
     let portway = t.proxy(A).flags(&["--companion"]).start()?;
     client.reaches(&vips.port(80), &[&b])?;
-    t.proxy(A).kind(Kind::KubeProxyNftables).start()?;
+    t.proxy(A)
+        .kind(Kind::KubeProxyNftables)
+        .start()?
+        .has_synced()?;
     client.reaches(&plain.cluster_ip(80), &[&b])?;
     portway.logs(&["repairing"])?;
     client.still_reaches(&vips.port(80), &[&b]).map(drop)

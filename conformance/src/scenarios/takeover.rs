@@ -1,7 +1,7 @@
 //! Replacing the real kube-proxy on a node, and going back to it.
 
+use std::env;
 use std::os::unix::fs::symlink;
-use std::{env, fs};
 
 use nix::sys::signal::Signal;
 
@@ -14,12 +14,10 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(from_nftables_mode_and_back).slow_on_ipvs(),
         scenario(from_iptables_mode_and_back).slow_on_ipvs(),
         scenario(from_legacy_iptables_and_back).slow_on_ipvs(),
-        scenario(from_ipvs_mode_and_back).ipvs_only(),
+        scenario(from_ipvs_mode_and_back).slow_on_ipvs().ipvs_only(),
         scenario(from_ipvs_mode_to_the_nftables_path_and_back)
             .slow_on_ipvs()
             .ipvs_only(),
-        scenario(a_kube_proxy_that_stays_loses_nothing).slow_on_ipvs(),
-        scenario(a_node_changes_paths_and_keeps_nothing_of_the_other).ipvs_only(),
     ];
     all.map(|it| it.own_world().portway_only()).into()
 }
@@ -83,7 +81,8 @@ impl<'a> RoundTrip<'a> {
 
     fn start_kube_proxy(&self) -> Result<Proxy> {
         let spec = self.t.proxy(A).kind(self.kube_proxy);
-        spec.env("PATH", &self.search).start()
+        let proxy = spec.env("PATH", &self.search).start()?;
+        proxy.has_synced().map(|()| proxy)
     }
 
     fn sh(&self, script: &str) -> Result<String> {
@@ -111,19 +110,16 @@ impl<'a> RoundTrip<'a> {
         let (t, node) = (self.t, self.t.node(A));
         let (b, clients) = (t.backend(B, "b")?, [t.pod(A)?, t.outside()?]);
         let web = t.service("web").port(80).exposed().backed_by(&[&b])?;
-        let own = t.service("own").port(81).external_ips(A.ips());
+        let one_port = |name, port| t.service(name).named_port("", Tcp, port);
+        let own = one_port("own", 81).external_ips(A.ips());
         let fronts = (web.every_front(80)).and(&own.backed_by(&[&b])?.external_ip(81));
-        let gone = t.service("gone").port(80).exposed().backed_by(&[&b])?;
-        let empty = t.service("empty").port(80).exposed().apply()?;
+        let gone = one_port("gone", 80).node_port().backed_by(&[&b])?;
+        let empty = one_port("empty", 80).node_port().apply()?;
 
         let kube_proxy = self.start_kube_proxy()?;
         let flows = open(&clients, &fronts)?;
         let loads = load(&clients, &fronts)?;
-        let portway = t
-            .proxy(A)
-            .kind(self.portway)
-            .flags(&["--drain-timeout=2s"])
-            .start()?;
+        let portway = t.proxy(A).kind(self.portway).start()?;
         portway.logs(&["kube-proxy (", " mode) is still running"])?;
         let preview = node.run(&["portway", "leftovers"])?;
         ensure!(
@@ -145,7 +141,15 @@ impl<'a> RoundTrip<'a> {
             "it did not wait"
         );
         kube_proxy.kill();
-        portway.logs(&["took over from kube-proxy"])?;
+        if self.kube_proxy.uses_ipvs() && !self.portway.uses_ipvs() {
+            // With no IPVS of its own, portway can only let kube-proxy's connections drain.
+            portway.logs(&["waiting up to", "connections through"])?;
+            datagrams_carry_on(flows, &b)?.still_reach(&b)?;
+            portway.logs(&["took over from kube-proxy"])?;
+        } else {
+            portway.logs(&["took over from kube-proxy"])?;
+            flows.still_reach(&b).context("after the takeover")?;
+        }
 
         let left = self.kube_proxy_state()?;
         ensure!(left.is_empty(), "kube-proxy's {left:#?} stayed");
@@ -156,14 +160,11 @@ impl<'a> RoundTrip<'a> {
         }
         clients[1].reaches(&empty.every_front(80), &[&b])?;
         node.reaches(&fronts, &[&b])?;
-        // Without IPVS of its own, portway can only let kube-proxy's connections drain.
-        let kept = !self.kube_proxy.uses_ipvs() || self.portway.uses_ipvs();
-        check(&flows, kept, &b).context("after the takeover")?;
+        self.sh(&others)?;
 
         // kube-proxy's nftables mode starts by flushing IPVS.
         let mut portway = portway;
         if self.kube_proxy == Kind::KubeProxyNftables && self.portway.uses_ipvs() {
-            self.sh(&others)?;
             portway.stop()?;
             portway = t.proxy(A).kind(Kind::PortwayNftables).start()?;
             portway.is_ready()?;
@@ -179,9 +180,6 @@ impl<'a> RoundTrip<'a> {
         let cleanup = t.spawn(node, "cleanup", &arguments)?;
         cleanup.logs(&["waiting for kube-proxy"])?;
         portway.stop()?;
-        if self.kube_proxy == Kind::KubeProxyIptables || on_ipvs {
-            self.sh(&others)?;
-        }
         self.start_kube_proxy()?;
         ensure!(cleanup.exits()?.success(), "{}", cleanup.log());
 
@@ -190,7 +188,11 @@ impl<'a> RoundTrip<'a> {
             ensure!(!state.contains(ours), "{ours} stayed");
         }
         clients[1].still_reaches(&fronts, &[&b])?;
-        check(&flows, !on_ipvs || self.kube_proxy.uses_ipvs(), &b).context("after the rollback")?;
+        if on_ipvs && !self.kube_proxy.uses_ipvs() {
+            datagrams_carry_on(flows, &b)?;
+        } else {
+            flows.still_reach(&b).context("after the rollback")?;
+        }
         lost_nothing(loads)
     }
 
@@ -216,7 +218,7 @@ impl<'a> RoundTrip<'a> {
     }
 }
 
-fn open(clients: &[Host], fronts: &Front) -> Result<Flows> {
+pub(super) fn open(clients: &[Host], fronts: &Front) -> Result<Flows> {
     let flows = in_parallel(clients, |client| client.open(fronts))?;
     Ok(Flows(flows.into_iter().flat_map(|it| it.0).collect()))
 }
@@ -231,126 +233,9 @@ pub(super) fn lost_nothing(loads: Vec<Load>) -> Result<()> {
         .try_for_each(|it| it.lost_nothing().map(drop))
 }
 
-/// Where connections are not `kept`, streams end and a UDP flow carries on as a new one.
-fn check(flows: &Flows, kept: bool, backend: &Backend) -> Result<()> {
-    if kept {
-        return flows.still_reach(backend);
-    }
-    in_parallel(&flows.0, |flow| {
-        flow.set_timeout(Duration::from_millis(1500))?;
-        eventually(|| match (flow.target.protocol, flow.ask()) {
-            (Udp, answer) => Ok(answer.map(drop)?),
-            (_, Ok(_)) => bail!("it outlasted the drain"),
-            (_, Err(_)) => Ok(()),
-        })
-        .with_context(|| format!("the flow to {}", flow.target))
-    })?;
-    Ok(())
-}
-
-/// With its ports moved, only its process gives it away.
-fn a_kube_proxy_that_stays_loses_nothing(t: &Case) -> Result<()> {
-    let (client, old, new) = (t.pod(A)?, t.backend(A, "old")?, t.backend(B, "new")?);
-    let web = t.service("web").port(80).backed_by(&[&old])?;
-    let has_table =
-        || Ok::<_, anyhow::Error>(t.node(A).sh("nft list tables")?.contains("ip kube-proxy"));
-    let elsewhere = [
-        "--healthz-bind-address=127.0.0.1:11256",
-        "--metrics-bind-address=127.0.0.1:11249",
-    ];
-    let kube_proxy = t
-        .proxy(A)
-        .kind(Kind::KubeProxyNftables)
-        .flags(&elsewhere)
-        .start()?;
-    client.reaches(&web.cluster_ip(80), &[&old])?;
-    kube_proxy.signal(Signal::SIGSTOP)?;
-
-    // Files alone are no ground for a takeover, and neither waits nor removes.
-    let manifest = t.write("demo.yaml", fs::read(checkout("examples/demo.yaml"))?)?;
-    let files_only = t
-        .proxy(A)
-        .without("--kubeconfig")
-        .flags(&["--manifests", &manifest]);
-    let first = files_only.start()?;
-    first.is_ready()?;
-    first.stop()?;
-
-    // Now there are rules of ours, which must not go stale.
-    web.endpoints(&[&new])?;
-    let portway = t.proxy(A).start()?;
-    portway.logs(&["kube-proxy has not stopped"])?;
-    client.reaches(&web.cluster_ip(80), &[&new])?;
-    ensure!(has_table()?, "a running kube-proxy lost its table");
-    portway.stop()?;
-    kube_proxy.kill();
-
-    let second = files_only.start()?;
-    second.is_ready()?;
-    throughout(Duration::from_secs(1), || {
-        has_table()?
-            .then_some(())
-            .context("files alone took the node over")
-    })?;
-    second.stop()?;
-    t.proxy(A).start()?.logs(&["took over"])?;
-    ensure!(!has_table()?);
-    Ok(())
-}
-
-fn a_node_changes_paths_and_keeps_nothing_of_the_other(t: &Case) -> Result<()> {
-    let (node, b) = (t.node(A), t.backend(B, "b")?);
-    let clients = [t.pod(A)?, t.outside()?, node.clone()];
-    let web = t
-        .service("web")
-        .port(80)
-        .exposed()
-        .affinity(60)
-        .backed_by(&[&b])?;
-    let fronts = web.every_front(80);
-    let start = |kind| t.proxy(A).kind(kind).flags(&["--drain-timeout=3s"]).start();
-    let shape = || {
-        let state = node.sh(
-            "nft -t list table inet portway | grep -E '^\\s(set|map|chain) ' | sort
-            ip -4 route show table all proto 201; ip -6 route show table all proto 201
-            ip -4 rule; ip -6 rule; ip -br link show type dummy | cut -d' ' -f1",
-        )?;
-        let mut servers: Vec<_> = node
-            .virtual_servers()?
-            .iter()
-            .map(|it| it.address)
-            .collect();
-        servers.sort();
-        Ok::<_, anyhow::Error>(format!("{state}{servers:?}"))
-    };
-
-    let first = start(Kind::PortwayNftables)?;
-    let translated = open(&clients, &fronts)?;
-    let (fresh, loads) = (shape()?, load(&clients, &fronts)?);
-    first.stop()?;
-    let second = start(Kind::Portway)?;
-    second.is_ready()?;
-    translated.still_reach(&b)?;
-    eventually(|| {
-        let state = shape()?;
-        ensure!(
-            !state.contains("pick") && state.contains("kube-ipvs0"),
-            "{state}"
-        );
-        Ok(())
-    })?;
-
-    let balanced = open(&clients, &fronts)?;
-    second.stop()?;
-    start(Kind::PortwayNftables)?;
-    eventually(|| {
-        let state = shape()?;
-        ensure!(
-            state == fresh,
-            "{state}\nshould be as on a new node:\n{fresh}"
-        );
-        Ok(())
-    })?;
-    check(&balanced, false, &b)?;
-    lost_nothing(loads)
+/// A UDP flow whose state has gone carries on as a new one.
+pub(super) fn datagrams_carry_on(flows: Flows, backend: &Backend) -> Result<Flows> {
+    let (datagrams, streams) = (flows.0.into_iter()).partition(|it| it.target.protocol == Udp);
+    Flows(datagrams).move_to(backend)?;
+    Ok(Flows(streams))
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::World;
 use crate::net::{CLUSTER_CIDR, Host, LAN, Node, Pair, VIP_CIDR};
 use crate::process::Process;
-use crate::wait::eventually;
+use crate::wait::{at_length, eventually};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, Serialize, Deserialize,
@@ -191,6 +191,18 @@ fn flag_name(flag: &str) -> &str {
 }
 
 impl Proxy {
+    /// Waits for kube-proxy's first sync of both families.
+    pub fn has_synced(&self) -> Result<()> {
+        at_length(|| {
+            let metrics = self.host.http_get((Pair::LOOPBACK.v4, 10249), "/metrics")?;
+            let stamps = metrics
+                .body
+                .matches("sync_proxy_rules_last_timestamp_seconds{");
+            ensure!(stamps.count() == 2, "kube-proxy has not synced");
+            Ok(())
+        })
+    }
+
     /// Waits for portway's first full sync.
     pub fn is_ready(&self) -> Result<()> {
         eventually(|| {

@@ -17,12 +17,12 @@ use crate::{
     reconciler::DataPath,
 };
 
-const STOP_POLL: Duration = Duration::from_millis(250);
+const QUICK_POLL: Duration = Duration::from_millis(400);
 const WATCH_POLL: Duration = Duration::from_secs(2);
 /// How long rules that already carry traffic may go stale while kube-proxy stops.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
-/// How long a companion waits for kube-proxy's first sync before it hands Services back anyway.
-const SYNC_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a companion waits for a kube-proxy to appear before it lets Services go anyway.
+const APPEAR_PATIENCE: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(300);
 
@@ -112,9 +112,10 @@ impl Task {
     }
 
     /// Keeps what is known while kube-proxy does not answer, as during its restart.
-    async fn look(&self) {
+    /// Returns whether it did.
+    async fn look(&self) -> bool {
         let Some(found) = KubeProxy::find_answering(&self.config).await else {
-            return;
+            return false;
         };
         let starting = self.situation.borrow().starting;
         let starting = starting && !found.has_synced().await;
@@ -123,14 +124,18 @@ impl Task {
             it.starting = starting;
             it.excluded = excluded.or(it.excluded.take());
         });
+        true
     }
 
     async fn accompany(self) {
-        let deadline = Instant::now() + SYNC_PATIENCE;
+        let mut last_seen = Instant::now();
         while self.path == DataPath::Ipvs || self.situation.borrow().starting {
-            sleep(WATCH_POLL).await;
-            self.look().await;
-            self.update(|it| it.starting &= Instant::now() < deadline);
+            let starting = self.situation.borrow().starting;
+            sleep(if starting { QUICK_POLL } else { WATCH_POLL }).await;
+            if self.look().await {
+                last_seen = Instant::now();
+            }
+            self.update(|it| it.starting &= last_seen.elapsed() < APPEAR_PATIENCE);
         }
     }
 
@@ -166,7 +171,7 @@ impl Task {
 
     async fn until_stopped(&self) {
         while KubeProxy::find(&self.config).await.is_some() {
-            sleep(STOP_POLL).await;
+            sleep(QUICK_POLL).await;
         }
     }
 
