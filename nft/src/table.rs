@@ -39,7 +39,7 @@ pub struct Table {
     connection: Connection,
     /// How long `nft` may run; 30 seconds unless changed.
     pub timeout: Duration,
-    /// How long [`Table::ensure`] waits for it, once the table has rules; 3 seconds unless changed.
+    /// How long [`Table::ensure`] waits for it, once the table has rules; 5 seconds unless changed.
     pub patience: Duration,
     /// A run that has outlasted that.
     running: JoinSet<Result<(), Error>>,
@@ -51,7 +51,7 @@ impl Table {
         Ok(Self {
             connection: Connection::open(name)?,
             timeout: Duration::from_secs(30),
-            patience: Duration::from_secs(3),
+            patience: Duration::from_secs(5),
             running: JoinSet::new(),
         })
     }

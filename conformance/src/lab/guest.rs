@@ -120,7 +120,7 @@ fn start_script(kernel: &Path) -> Result<String> {
         chmod +x /run/modprobe
         echo /run/modprobe >/proc/sys/kernel/modprobe
         PATH=/run:$PATH
-        /run/modprobe -a virtio_net veth bridge br_netfilter nf_conntrack ip_vs sctp dummy ip_vs_rr nf_conntrack_netlink \
+        /run/modprobe -a virtio_net veth bridge br_netfilter nf_conntrack ip_vs sctp dummy ip_vs_rr nf_conntrack_netlink nfnetlink_log \
             nft_ct nft_nat nft_masq nft_chain_nat nft_fib_inet nft_reject_inet nft_numgen nft_hash nft_connlimit
         /run/busybox mount -t cgroup2 cgroup /sys/fs/cgroup
         ip link set lo up

@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 use super::Host;
 
 const ARPHRD_NETLINK: u16 = 824;
-const PACKET_KERNEL: u8 = 7;
+const REQUEST: u16 = libc::NLM_F_REQUEST as u16;
 const CONNTRACK_DELETE: u16 = 0x0102;
 /// New, set and delete for virtual and real servers; zero; flush.
 const IPVS_CHANGES: [u8; 8] = [1, 2, 3, 5, 6, 7, 16, 17];
@@ -38,7 +38,8 @@ impl Writes {
             let mut head = [0; 20];
             match recvfrom::<LinkAddr>(self.0.as_raw_fd(), &mut head) {
                 Ok((_, Some(from)))
-                    if from.hatype() == ARPHRD_NETLINK && from.pkttype() == PACKET_KERNEL =>
+                    if from.hatype() == ARPHRD_NETLINK
+                        && u16::from_ne_bytes([head[6], head[7]]) & REQUEST != 0 =>
                 {
                     let kind = u16::from_ne_bytes([head[4], head[5]]);
                     writes.extend(describe(

@@ -2,6 +2,7 @@
 
 mod cleanup;
 mod diff;
+mod dispatch;
 mod doctor;
 mod exit;
 mod explain;
@@ -13,6 +14,7 @@ mod plan;
 mod status;
 
 pub use cleanup::cleanup;
+pub use dispatch::run;
 pub use doctor::doctor;
 pub use exit::Exit;
 pub use explain::explain;

@@ -13,18 +13,17 @@ impl<K: Kernel> Reconciler<K> {
     pub async fn observe_table(&mut self, report: &mut Report) {
         let ipvs_remains = self.ipvs_remains();
         let was_current = self.table.is_current(&self.settings, ipvs_remains);
-        let observed = async {
-            let wrong = self.table.observe(&mut self.kernel)?;
-            let rewritten = self
-                .table
-                .grow(&mut self.kernel, &self.settings, ipvs_remains)
-                .await?;
-            Ok::<_, portway_nft::Error>(wrong + usize::from(rewritten && was_current))
-        };
-        match observed.await {
+        match self.table.observe(&mut self.kernel) {
             Ok(wrong) => report.repairs.nftables += wrong,
-            Err(error) => report.fail(Scope::Table, error),
+            Err(error) => return report.fail(Scope::Table, error),
         }
+        let grown = self
+            .table
+            .grow(&mut self.kernel, &self.settings, ipvs_remains)
+            .await;
+        let rewritten = matches!(grown, Ok(true) | Err(portway_nft::Error::Busy));
+        report.repairs.nftables += usize::from(rewritten && was_current);
+        report.check(Scope::Table, grown);
     }
 
     /// Reads our routes, routing rule and link again. The next commit corrects the routes.

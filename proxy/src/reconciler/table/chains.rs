@@ -67,7 +67,7 @@ impl Fixed<'_> {
             Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
             Chain::new("chosen", self.chosen()),
             Chain::new("steer", self.steer(true)).filter(Hook::Prerouting, BEFORE_ROUTING),
-            Chain::new("steer_output", self.steer(false)).route(BEFORE_NAT_HOOK),
+            Chain::new("steer_output", self.steer_output()).route(BEFORE_NAT_HOOK),
             Chain::new("unmark_output", self.unmark()).filter(Hook::Output, BEFORE_IPVS),
             Chain::new("unmark", self.unmark()).filter(Hook::Input, BEFORE_FIREWALLS),
             Chain::new("guard_input", self.guard_input()).filter(Hook::Input, AFTER_IPVS),
@@ -273,6 +273,14 @@ impl Fixed<'_> {
 
     /// The host's own packets need it too: IPVS leaves a packet for a backend on this node's network
     /// on the route that it had.
+    fn steer_output(&self) -> Vec<Rule> {
+        // Once steered, a refusal would have to come from an address that is not local.
+        let refused = self.each(Part::Ipvs, |ip| {
+            vec![vec![ip.is_marked(Marker::Refused), is_new(), ACCEPT]]
+        });
+        [refused, self.steer(false)].concat()
+    }
+
     fn steer(&self, incoming: bool) -> Vec<Rule> {
         let mark = meta(MetaKey::Mark);
         let set_mark = assign(mark.clone(), or(mark, number(self.settings.steering_mark)));
