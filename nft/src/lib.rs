@@ -21,5 +21,5 @@ pub use table::Table;
 
 /// Reading nfnetlink answers, for callers that make requests of their own.
 pub mod wire {
-    pub use crate::netlink::{attributes, errno, find, messages, text};
+    pub use crate::netlink::{attributes, error_code, find, messages, text};
 }

@@ -279,11 +279,15 @@ pub(crate) fn concerns(message: &NetlinkBuffer<&[u8]>, table: &str) -> bool {
     *family == FAMILY && find(attributes, TABLE_NAME).map(text) == Some(table)
 }
 
-/// The error that a message reports, if any.
-pub fn errno(message: &NetlinkBuffer<&[u8]>) -> Option<Errno> {
+fn errno(message: &NetlinkBuffer<&[u8]>) -> Option<Errno> {
+    error_code(message).map(Errno::from_raw)
+}
+
+/// The error that a message reports, if any. ipset's are beyond those that have a name.
+pub fn error_code(message: &NetlinkBuffer<&[u8]>) -> Option<i32> {
     let code = i32::from_ne_bytes(*message.payload().first_chunk()?);
     let is_status = matches!(message.message_type(), NLMSG_ERROR | NLMSG_DONE);
-    (is_status && code < 0).then(|| Errno::from_raw(code.saturating_neg()))
+    (is_status && code < 0).then(|| code.saturating_neg())
 }
 
 /// The kind and value of each attribute.

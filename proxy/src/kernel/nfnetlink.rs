@@ -116,8 +116,8 @@ fn receive(socket: &Socket, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
         socket.recv(&mut buffer, 0)?;
         for message in wire::messages(&buffer) {
             consistent &= message.flags() & NLM_F_DUMP_INTR == 0;
-            if let Some(errno) = wire::errno(&message) {
-                return Err(errno.into());
+            if let Some(code) = wire::error_code(&message) {
+                return Err(io::Error::from_raw_os_error(code));
             }
             match message.message_type() {
                 NLMSG_DONE | NLMSG_ERROR => return Ok(consistent),
