@@ -10,8 +10,9 @@ use anyhow::{Context, Result};
 use crate::scenarios::Scenario;
 use crate::world::Kind;
 
-const COLUMNS: [(Kind, &str); 3] = [
-    (Kind::Portway, "portway"),
+const COLUMNS: [(Kind, &str); 4] = [
+    (Kind::Portway, "portway IPVS"),
+    (Kind::PortwayNftables, "portway nftables"),
     (Kind::KubeProxyNftables, "kube-proxy nftables"),
     (Kind::KubeProxyIpvs, "kube-proxy IPVS"),
 ];
@@ -45,7 +46,7 @@ pub fn table(logs: &Path, scenarios: &[Scenario]) -> Result<String> {
     }
     let header = |first| {
         format!(
-            "| {first} | {} |\n|---|---|---|---|\n",
+            "| {first} | {} |\n|---|---|---|---|---|\n",
             COLUMNS.map(|(_, title)| title).join(" | ")
         )
     };

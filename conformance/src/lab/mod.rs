@@ -36,6 +36,9 @@ pub struct Options {
     /// Run every scenario, except those that are slow on the IPVS path and must be named
     #[arg(long, conflicts_with = "names")]
     all: bool,
+    /// Run the scenarios that --all leaves out on IPVS, where they are too slow for every change
+    #[arg(long, conflicts_with_all = ["names", "all"])]
+    slow: bool,
     /// Print the names and run nothing
     #[arg(long)]
     list: bool,
@@ -67,7 +70,7 @@ pub struct Options {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     worlds: u8,
     /// How long to wait for something that should happen
-    #[arg(long, value_name = "SECONDS", default_value_t = 45)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 90)]
     patience: u64,
     /// Print no logs or kernel state on failure
     #[arg(long)]
@@ -115,7 +118,10 @@ impl Options {
         });
         all.retain(|scenario| scenario.applies_to(self.proxy));
         if self.names.is_empty() && self.proxy.uses_ipvs() {
-            all.retain(|scenario| !scenario.slow_on_ipvs);
+            all.retain(|scenario| scenario.slow_on_ipvs == self.slow);
+        }
+        if self.proxy == Kind::Portway && !self.compare && !self.table && self.names.is_empty() {
+            all.retain(|scenario| !scenario.whatever_the_path);
         }
         all.retain(|scenario| {
             if self.compare || self.table {

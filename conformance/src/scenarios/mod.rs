@@ -204,7 +204,7 @@ impl Scenario {
         }
     }
 
-    /// On the IPVS path, runs only when asked for by name: it starts programs that take very long
+    /// On the IPVS path, runs only by name or with `--slow`: it starts programs that take very long
     /// under emulation.
     pub fn slow_on_ipvs(self) -> Self {
         Self {
@@ -231,8 +231,6 @@ impl Scenario {
     }
 
     pub fn applies_to(&self, proxy: Kind) -> bool {
-        (proxy.is_portway() || !self.portway_only)
-            && (proxy.uses_ipvs() || !self.ipvs_only)
-            && (proxy != Kind::Portway || !self.whatever_the_path)
+        (proxy.is_portway() || !self.portway_only) && (proxy.uses_ipvs() || !self.ipvs_only)
     }
 }
