@@ -208,3 +208,25 @@ fn is_as_before(before: &BTreeMap<String, i64>, now: &BTreeMap<String, i64>) -> 
     );
     Ok("the kernel's entries are those of the start".to_owned())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steady_growth_is_a_leak_and_warming_up_is_not() {
+        let is_flat = |at: fn(u32) -> u32| {
+            let readings: Vec<_> = (0..READINGS).map(|n| f64::from(at(n))).collect();
+            is_flat("", &readings, |middle| middle * MEMORY_SLACK).is_ok()
+        };
+        assert!(is_flat(|n| 100 + 10 * n.min(8)));
+        assert!(!is_flat(|n| 100 + n));
+    }
+
+    #[test]
+    fn a_surplus_and_a_missing_entry_are_both_named() {
+        let words = |word: &str| BTreeMap::from([("map".into(), 2), (word.into(), 1)]);
+        let error = is_as_before(&words("kept"), &words("leaked")).unwrap_err();
+        assert!(error.to_string().ends_with(r#"{"kept": -1, "leaked": 1}"#));
+    }
+}

@@ -1,13 +1,12 @@
 //! Replacing the real kube-proxy on a node, and going back to it.
 
 use std::env;
-use std::os::unix::fs::symlink;
 
 use nix::sys::signal::Signal;
 
 use super::prelude::*;
 use crate::traffic::{Flows, Load};
-use crate::world::Proxy;
+use crate::world::{Proxy, path_with_legacy_iptables};
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
@@ -31,18 +30,8 @@ fn from_iptables_mode_and_back(t: &Case) -> Result<()> {
 }
 
 fn from_legacy_iptables_and_back(t: &Case) -> Result<()> {
-    let search = env::var("PATH")?;
-    let mut places = env::split_paths(&search).map(|it| it.join("xtables-legacy-multi"));
-    let legacy = places
-        .find(|it| it.exists())
-        .context("no legacy iptables")?;
-    for family in ["ip", "ip6"] {
-        for verb in ["", "-save", "-restore"] {
-            symlink(&legacy, t.directory().join(format!("{family}tables{verb}")))?;
-        }
-    }
     RoundTrip {
-        search: format!("{}:{search}", t.directory().display()),
+        search: path_with_legacy_iptables()?,
         ..RoundTrip::new(t, Kind::KubeProxyIptables)
     }
     .run()

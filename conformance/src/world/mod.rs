@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 pub use case::Case;
 pub use commands::{has_line, items};
 pub use dns::{ClusterDns, Controller};
-pub use proxy::{Kind, Proxy, ProxySpec};
+pub use proxy::{Kind, Proxy, ProxySpec, path_with_legacy_iptables};
 
 use crate::cluster::Api;
 use crate::lab::control_plane::kubeconfig;

@@ -131,23 +131,12 @@ impl ProxySpec<'_> {
         self
     }
 
-    /// Makes kube-proxy find the legacy programs under the names of iptables.
+    /// Runs kube-proxy on iptables-legacy.
     pub fn legacy_iptables(self) -> Result<Self> {
-        let search = env::var("PATH")?;
-        let mut places = env::split_paths(&search).map(|it| it.join("xtables-legacy-multi"));
-        let program = places
-            .find(|it| it.exists())
-            .context("no legacy iptables")?;
-        let links = tempfile::tempdir()?.keep();
-        for family in ["ip", "ip6"] {
-            for verb in ["", "-save", "-restore"] {
-                symlink(&program, links.join(format!("{family}tables{verb}")))?;
-            }
-        }
         // Real nodes do not share one.
-        let lock = links.join("lock").display().to_string();
+        let lock = format!("/run/xtables-{}.lock", fastrand::u64(..));
         let spec = self.env("XTABLES_LOCKFILE", &lock);
-        Ok(spec.env("PATH", &format!("{}:{search}", links.display())))
+        Ok(spec.env("PATH", &path_with_legacy_iptables()?))
     }
 
     /// Starts the process and does not wait for it: traffic checks do that.
@@ -184,6 +173,22 @@ impl ProxySpec<'_> {
             .world
             .adopt(self.node, if companion { 10266 } else { 10256 }, process))
     }
+}
+
+/// A `PATH` in which `iptables` and its kin are the legacy programs.
+pub fn path_with_legacy_iptables() -> Result<String> {
+    let search = env::var("PATH")?;
+    let mut places = env::split_paths(&search).map(|it| it.join("xtables-legacy-multi"));
+    let program = places
+        .find(|it| it.exists())
+        .context("no legacy iptables")?;
+    let links = tempfile::tempdir()?.keep();
+    for family in ["ip", "ip6"] {
+        for verb in ["", "-save", "-restore"] {
+            symlink(&program, links.join(format!("{family}tables{verb}")))?;
+        }
+    }
+    Ok(format!("{}:{search}", links.display()))
 }
 
 fn flag_name(flag: &str) -> &str {
