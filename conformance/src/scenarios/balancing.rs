@@ -39,7 +39,7 @@ fn sole_backend(client: &Host, front: &Front) -> Result<String> {
     })
 }
 
-/// Pods end all the while, since that can deadlock a kernel that is loading `lblc`. New connections
+/// Pods end while `lblc` is loaded, since that can deadlock the kernel. New connections
 /// are not judged during a change: IPVS has no scheduler for a moment, and refuses them.
 fn every_scheduler_is_changed_in_place(t: &Case) -> Result<()> {
     let (client, a, b) = (t.pod(A)?, t.backend(A, "a")?, t.backend(B, "b")?);
@@ -50,7 +50,9 @@ fn every_scheduler_is_changed_in_place(t: &Case) -> Result<()> {
     for name in "wrr lc wlc lblc lblcr dh sh mh sed nq fo ovf twos rr".split(' ') {
         web.clone().annotate("scheduler", name).apply()?;
         eventually(|| {
-            drop(Host::new("a passing pod", Pair::LOOPBACK)?);
+            if name.starts_with("lblc") {
+                drop(Host::new("a passing pod", Pair::LOOPBACK)?);
+            }
             scheduler_is(t, &front, name)
         })?;
         client.tally(&front, 2).context(name)?;
@@ -129,9 +131,11 @@ fn max_connections_counts_only_open_ones(t: &Case) -> Result<()> {
     client.reaches(&front, &[&a, &b])?;
     client.tally(&front, 20).context("closed ones counted")?;
 
+    let table = || format!("IPVS has {:?}", t.node(A).virtual_server(front.0[0]));
     let mut open = Vec::new();
-    for _ in 0..4 {
-        open.push(client.open(&front)?);
+    for n in 0..4 {
+        let flows = client.open(&front);
+        open.push(flows.with_context(|| format!("with {n} open, {}", table()))?);
     }
     client.cannot_reach(&front)?;
     let mut holders = Vec::new();
@@ -144,7 +148,7 @@ fn max_connections_counts_only_open_ones(t: &Case) -> Result<()> {
     // The place that one of them leaves is the only one.
     open.pop();
     let freed = if holders[3] == a.name { &a } else { &b };
-    client.open(&front)?.still_reach(freed)
+    client.open(&front).with_context(table)?.still_reach(freed)
 }
 
 fn what_needs_ipvs_falls_back_with_an_event_without_it(t: &Case) -> Result<()> {

@@ -108,7 +108,9 @@ fn each_kind_takes_out_the_sick_and_the_hung(t: &Case) -> Result<()> {
             line.is_some_and(|line| line.ends_with("reason=\"timeout\"} 1")),
             "{speech:?}: the metric is {line:?}"
         );
-        Ok(())
+
+        of_pod.set(Sick);
+        proxy.logs(&[&at(&pod, port), "fails its probe", reason])
     })?;
     ensure!(!proxy.log().contains("confidential"), "a reply was logged");
     Ok(())

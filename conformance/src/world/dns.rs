@@ -15,7 +15,7 @@ use crate::lab::control_plane::ADMIN_TOKEN;
 use crate::net::{CLUSTER_CIDR, Host, Node, VIP_CIDR};
 use crate::process::Process;
 use crate::traffic::Backend;
-use crate::wait::{eventually, in_parallel};
+use crate::wait::{in_parallel, patience, within};
 
 /// The cluster's CoreDNS, in a pod behind a Service.
 pub struct ClusterDns {
@@ -154,7 +154,8 @@ impl Host {
     /// Waits until each question has its answer, in the form of [`Self::dig`].
     pub fn is_answered(&self, server: IpAddr, table: &[(String, String)]) -> Result<()> {
         let questions: Vec<_> = table.iter().map(|(question, _)| &**question).collect();
-        eventually(|| {
+        // Under emulation, CoreDNS is slow to start and to read the cluster.
+        within(patience() * 2, || {
             let answers = self.dig((server, 53).into(), &questions)?;
             ensure!(answers.len() == table.len(), "only got {answers:?}");
             for ((question, expected), answer) in table.iter().zip(&answers) {

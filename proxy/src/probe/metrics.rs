@@ -97,7 +97,8 @@ impl Meter<'_> {
         self.metrics.targets.get_or_create(&labels).clone()
     }
 
-    fn list(&mut self, cause: Option<Cause>) {
+    /// Gives the target's series this reason, or removes it.
+    pub fn list(&mut self, cause: Option<Cause>) {
         let Metrics {
             failing, listed, ..
         } = self.metrics;

@@ -11,6 +11,7 @@ pub(super) async fn run(target: ProbeTarget, shared: Arc<Shared>) {
     let (backend, kind) = (target.address, target.probe.kind.name());
     let mut meter = shared.metrics.meter(&target);
     let mut streak = Streak::default();
+    let (mut reported, mut previous) = (None, None);
     // Targets that start together take their second probe anywhere in the interval.
     let mut share = 1.0 - fastrand::f64();
     loop {
@@ -22,10 +23,19 @@ pub(super) async fn run(target: ProbeTarget, shared: Arc<Shared>) {
         let cause = outcome.as_ref().err().map(|failure| failure.cause);
         meter.count(cause);
         let first = streak.passing.is_none();
+        // A backend that hung and now answers wrongly needs another remedy. Twice in a row, so
+        // that one that fails in several ways does not flood the log.
+        let new_reason = reported.is_some() && cause.is_some_and(|it| Some(it) != reported);
+        let new_reason = std::mem::replace(&mut previous, cause) == cause && new_reason;
         match outcome {
             Err(failure) if failure.cause == Cause::Local => shared.limits.complain(&failure),
-            outcome if streak.turns(outcome.is_ok(), &target.probe) => {
-                meter.turn(cause);
+            outcome if streak.turns(outcome.is_ok(), &target.probe) || new_reason => {
+                if new_reason {
+                    meter.list(cause);
+                } else {
+                    meter.turn(cause);
+                }
+                reported = cause;
                 let verdict = match outcome {
                     Ok(()) if first => {
                         tracing::debug!(%backend, kind, "backend passes its probe");
