@@ -74,6 +74,8 @@ pub struct StatusArgs {
 }
 
 #[derive(Clone, Debug, Args)]
+// One file to a flag, or -f would swallow a target that follows it.
+#[command(mut_arg("paths", |it| it.num_args(1)))]
 pub struct ExplainArgs {
     /// Where the client connects: ADDRESS:PORT[/PROTOCOL], or NAMESPACE/NAME
     pub target: Target,

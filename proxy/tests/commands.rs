@@ -43,7 +43,7 @@ fn explain_works_from_files_and_its_exit_code_tells_the_result() {
         ("192.0.2.1", 2, "expected an address with its port"),
         ("default/web -f /nonexistent", 1, "/nonexistent"),
     ] {
-        let (found, text) = shell(&format!("portway explain {target} -f $FILE"));
+        let (found, text) = shell(&format!("portway explain -f $FILE {target}"));
         assert!(found == code && text.contains(words), "{found}: {text}");
     }
 }

@@ -160,6 +160,14 @@ fn it_finds_what_the_proxy_lacks(t: &Case) -> Result<()> {
     let (text, _) = complaints(t.node(B), "", &flags, PROBLEM)?;
     has_line(&text, &["fail kube-proxy", mode, "--companion"])?;
     has_line(&text, &["fail Node", "no Node stranger"])?;
+    // Here, because a kube-proxy is dear to start: the preview of a takeover names its rules.
+    let preview = format!("plan --diff {flags}");
+    eventually(|| {
+        has_line(
+            &t.node(B).portway(&preview, PROBLEM)?,
+            &["kube-proxy", "- "],
+        )
+    })?;
     if t.kind.uses_ipvs() {
         let flags = format!("--companion --vip-cidrs={}", VIP_CIDR.v4);
         let (text, _) = complaints(t.node(B), "", &flags, 0)?;

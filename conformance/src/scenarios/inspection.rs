@@ -185,10 +185,8 @@ fn the_kernel_is_compared_with_the_plan(t: &Case) -> Result<()> {
 
     // Before the first start.
     has_line(&node.portway("status", 1)?, &["no portway is running"])?;
-    has_line(
-        &t.gateway.portway(&format!("plan {flags}"), 0)?,
-        &[&name, &at_a],
-    )?;
+    let remote = format!("env KUBECONFIG={} portway plan", t.kubeconfig("portway")?);
+    has_line(&t.gateway.exits_with(&remote, 0)?.0, &[&name, &at_a])?;
     has_line(
         &node.portway(&format!("plan --diff {flags}"), PROBLEM)?,
         &["+ ", &at_a],
