@@ -1,6 +1,11 @@
 //! Notices when someone else changes the table.
 
-use std::{io, os::fd::AsFd};
+use std::{
+    io,
+    os::fd::AsFd,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
 
 use netlink_sys::{AsyncSocket, AsyncSocketExt, TokioSocket, protocols::NETLINK_NETFILTER};
 use nix::libc;
@@ -8,15 +13,45 @@ use socket2::{SockFilter, SockRef};
 
 use crate::netlink::{READ_SIZE, concerns, messages};
 
+/// The end of a transaction.
+const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
+/// After this, a process id may have become someone else's.
+const CHILD_LIFETIME: Duration = Duration::from_secs(30);
+
+/// Our own runs of `nft` that have not been heard from yet. A process's netlink port is its id.
+#[derive(Clone, Default)]
+pub(crate) struct Children(Arc<Mutex<Vec<(u32, Instant)>>>);
+
+impl Children {
+    fn lock(&self) -> MutexGuard<'_, Vec<(u32, Instant)>> {
+        let mut children = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        children.retain(|(_, started)| started.elapsed() < CHILD_LIFETIME);
+        children
+    }
+
+    pub fn add(&self, id: u32) {
+        self.lock().push((id, Instant::now()));
+    }
+
+    pub fn remove(&self, id: u32) {
+        self.lock().retain(|(child, _)| *child != id);
+    }
+
+    fn contains(&self, id: u32) -> bool {
+        self.lock().iter().any(|(child, _)| *child == id)
+    }
+}
+
 /// Kernel notifications about one table; see [`Table::monitor`](crate::Table::monitor).
 pub struct Monitor {
     socket: TokioSocket,
     table: String,
     buffer: Vec<u8>,
+    children: Children,
 }
 
 impl Monitor {
-    pub(crate) fn open(table: &str, own_port: u32) -> io::Result<Self> {
+    pub(crate) fn open(table: &str, own_port: u32, children: Children) -> io::Result<Self> {
         let mut socket = TokioSocket::new(NETLINK_NETFILTER)?;
         socket.socket_mut().bind_auto()?;
         ignore_sender(socket.socket_ref(), own_port)?;
@@ -25,11 +60,11 @@ impl Monitor {
             socket,
             table: table.into(),
             buffer: Vec::with_capacity(READ_SIZE),
+            children,
         })
     }
 
-    /// Waits until the table may have changed: it did, or notifications were lost. Changes that
-    /// [`Table::ensure`](crate::Table::ensure) makes are reported too. Safe to cancel.
+    /// Waits until the table may have changed: it did, or notifications were lost. Safe to cancel.
     pub async fn changed(&mut self) -> io::Result<()> {
         loop {
             self.buffer.clear();
@@ -54,7 +89,13 @@ impl Monitor {
 
     fn is_news(&self, received: io::Result<()>) -> io::Result<bool> {
         match received {
-            Ok(()) => Ok(messages(&self.buffer).any(|it| concerns(&it, &self.table))),
+            Ok(()) => Ok(messages(&self.buffer).fold(false, |news, message| {
+                let sender = message.port_number();
+                if message.message_type() == NEW_GENERATION {
+                    self.children.remove(sender);
+                }
+                news || (concerns(&message, &self.table) && !self.children.contains(sender))
+            })),
             Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => Ok(true),
             Err(error) => Err(error),
         }

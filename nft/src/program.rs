@@ -4,7 +4,7 @@ use std::{os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
 
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use crate::Error;
+use crate::{Error, monitor::Children};
 
 /// nft quotes the offending input, which can be the whole script.
 const MAX_ERROR_TEXT: usize = 2000;
@@ -16,14 +16,16 @@ pub(crate) async fn load(
     input: &[u8],
     listing: impl FnOnce() -> Vec<u8>,
     timeout: Duration,
+    children: &Children,
 ) -> Result<(), Error> {
-    match run("nft", arguments, input, timeout).await {
+    match run("nft", arguments, input, timeout, children).await {
         Err(Error::Crashed(_)) => {
             run(
                 "nft",
                 &[&["--terse"], arguments].concat(),
                 &listing(),
                 timeout,
+                children,
             )
             .await
         }
@@ -36,6 +38,7 @@ async fn run(
     arguments: &[&str],
     input: &[u8],
     timeout: Duration,
+    children: &Children,
 ) -> Result<(), Error> {
     let mut child = Command::new(program)
         .args(arguments)
@@ -45,6 +48,8 @@ async fn run(
         .kill_on_drop(true)
         .spawn()
         .map_err(Error::Spawn)?;
+    let id = child.id().unwrap_or_default();
+    children.add(id);
     let stdin = child.stdin.take();
     let feed = async {
         if let Some(mut stdin) = stdin {
@@ -59,6 +64,7 @@ async fn run(
     if output.status.success() {
         return Ok(());
     }
+    children.remove(id);
     if let Some(signal) = output.status.signal() {
         return Err(Error::Crashed(signal));
     }
@@ -79,6 +85,7 @@ mod tests {
             &script,
             b"Error: no such set",
             Duration::from_secs(60),
+            &Children::default(),
         )
         .await;
         assert_eq!(
@@ -94,6 +101,7 @@ mod tests {
             &["600"],
             &vec![0; 1 << 20],
             Duration::from_millis(50),
+            &Children::default(),
         )
         .await;
         assert!(matches!(error, Err(Error::Timeout(_))), "{error:?}");
@@ -101,7 +109,14 @@ mod tests {
 
     #[tokio::test]
     async fn a_missing_program_names_the_remedy() {
-        let error = run("/nonexistent/nft", &[], b"", Duration::from_secs(60)).await;
+        let error = run(
+            "/nonexistent/nft",
+            &[],
+            b"",
+            Duration::from_secs(60),
+            &Children::default(),
+        )
+        .await;
         assert!(error.unwrap_err().to_string().contains("install nftables"));
     }
 }

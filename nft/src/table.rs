@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 
 use crate::{
     Chain, Change, Element, Error, Layout, Monitor, Rules, Set,
+    monitor::Children,
     netlink::{Connection, attributes, find, text},
     program, script,
 };
@@ -43,6 +44,7 @@ pub struct Table {
     pub patience: Duration,
     /// A run that has outlasted that.
     running: JoinSet<Result<(), Error>>,
+    children: Children,
 }
 
 impl Table {
@@ -53,12 +55,17 @@ impl Table {
             timeout: Duration::from_secs(30),
             patience: Duration::from_secs(5),
             running: JoinSet::new(),
+            children: Children::default(),
         })
     }
 
-    /// Watches for changes to the table that were not made through [`Table::commit`].
+    /// Watches for changes to the table that were not made through this value.
     pub fn monitor(&self) -> Result<Monitor, Error> {
-        Ok(Monitor::open(&self.connection.table, self.connection.port)?)
+        Ok(Monitor::open(
+            &self.connection.table,
+            self.connection.port,
+            self.children.clone(),
+        )?)
     }
 
     /// Adds the sets that are missing and rewrites the chains that differ. Elements stay, and so
@@ -86,8 +93,16 @@ impl Table {
         let mut runs: Vec<Run> = Vec::new();
         if let Some(source) = source.clone() {
             let listing = format!("{source}list table inet {name}\n").into_bytes();
+            let children = self.children.clone();
             runs.push(Box::pin(async move {
-                program::load(&["-f", "-"], source.as_bytes(), || listing, timeout).await
+                program::load(
+                    &["-f", "-"],
+                    source.as_bytes(),
+                    || listing,
+                    timeout,
+                    &children,
+                )
+                .await
             }));
         }
         let typed = chains
@@ -99,9 +114,10 @@ impl Table {
             let commands = script::json(name, sets, &chains);
             let json = serde_json::to_vec(&commands).map_err(std::io::Error::from)?;
             let name = name.clone();
+            let children = self.children.clone();
             runs.push(Box::pin(async move {
                 let listing = || script::json_with_listing(&name, &commands);
-                program::load(&["-j", "-f", "-"], &json, listing, timeout).await
+                program::load(&["-j", "-f", "-"], &json, listing, timeout, &children).await
             }));
         }
         // Without rules there is nothing else for the caller to get on with.
@@ -210,11 +226,19 @@ impl Table {
         batch.commit()
     }
 
-    /// The elements of a set, sorted; none if the set or the table is missing.
-    pub fn elements(&mut self, set: &Set) -> Result<Vec<Element>, Error> {
-        let decode = |message: &[u8], elements: &mut Vec<Element>| {
+    /// The elements of a set, converted and sorted; none if the set or the table is missing. They are
+    /// converted as they are read, so that a large set can take little memory.
+    pub fn elements<T: Ord>(
+        &mut self,
+        set: &Set,
+        convert: impl Fn(Element) -> T,
+    ) -> Result<Vec<T>, Error> {
+        let decode = |message: &[u8], elements: &mut Vec<T>| {
             let list = attributes(find(message, LIST_ELEMENTS).unwrap_or_default());
-            elements.extend(list.filter_map(|(_, element)| Element::decode(set, element)));
+            elements.extend(
+                list.filter_map(|(_, element)| Element::decode(set, element))
+                    .map(&convert),
+            );
         };
         let named = |writer: &mut crate::netlink::Writer| writer.string(SET_NAME, &set.name);
         let description = format!("list set {}", set.name);

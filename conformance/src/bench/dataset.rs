@@ -177,7 +177,7 @@ impl<'a> Slice<'a> {
     }
 
     // Text, since building JSON values unoptimised would take longer than the API server does.
-    fn body(&self) -> Vec<u8> {
+    pub fn text(&self) -> String {
         format!(
             r#"{{"apiVersion":"discovery.k8s.io/v1","kind":"EndpointSlice","metadata":{{"name":"{}","labels":{{"kubernetes.io/service-name":"{}"}}}},"addressType":"IPv4","ports":[{{"name":"{}","protocol":"{}","port":{}}}],"endpoints":[{}]}}"#,
             self.name(),
@@ -187,7 +187,6 @@ impl<'a> Slice<'a> {
             backend::PORT,
             self.endpoints.trim_end_matches(','),
         )
-        .into_bytes()
     }
 }
 
@@ -232,14 +231,14 @@ impl Dataset {
     }
 
     pub fn create_slice(&self, slice: &Slice) -> Result<()> {
-        let request = (slice.service.slices()).create(&Default::default(), slice.body())?;
+        let request = (slice.service.slices()).create(&Default::default(), slice.text().into())?;
         block_on(self.client.request_text(request))?;
         Ok(())
     }
 
     pub fn replace_slice(&self, slice: &Slice) -> Result<()> {
         let slices = slice.service.slices();
-        let request = slices.replace(&slice.name(), &Default::default(), slice.body())?;
+        let request = slices.replace(&slice.name(), &Default::default(), slice.text().into())?;
         block_on(self.client.request_text(request))?;
         Ok(())
     }
@@ -248,13 +247,6 @@ impl Dataset {
         let request = (slice.service.slices()).delete(&slice.name(), &Default::default())?;
         block_on(self.client.request_text(request))?;
         Ok(())
-    }
-
-    /// Creates a Service of the data set and its slice.
-    pub fn add(&self, service: u32, shape: Shape) -> Result<()> {
-        let name = Name::of(service);
-        self.create_service(&name, cluster_ip(service).ip(), &spec(node_port(service)))?;
-        self.create_slice(&loaded_slice(&name, service, shape))
     }
 
     /// Gives a Service the endpoints that it is loaded with.
@@ -272,7 +264,7 @@ impl Dataset {
     }
 }
 
-fn loaded_slice(name: &Name, service: u32, shape: Shape) -> Slice<'_> {
+pub fn loaded_slice(name: &Name, service: u32, shape: Shape) -> Slice<'_> {
     Slice::new(name).with(shape.endpoints_of(service), |n| n.is_multiple_of(100))
 }
 

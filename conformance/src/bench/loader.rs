@@ -4,7 +4,6 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::Instant;
 
@@ -16,10 +15,9 @@ use super::{backend, usage};
 use crate::cluster::Api;
 use crate::net::{Pair, SERVICE_CIDR};
 use crate::traffic::{Protocol, Target};
-use crate::wait::{eventually, in_parallel};
+use crate::wait::eventually;
 
 const PORT: u16 = 6400;
-const WRITERS: u32 = 32;
 
 /// The `kubernetes` Service. The backend stands in for the API server.
 pub fn kubernetes() -> Target {
@@ -80,16 +78,8 @@ fn grow(api: &Api, from: Option<Shape>, to: Shape) -> Result<()> {
     let existing = from.map_or(0, |from| from.services);
     ensure!(existing <= to.services, "the data set cannot shrink");
     let are_right = from.is_some_and(|from| from.endpoints == to.endpoints);
-    let next = AtomicU32::new(if are_right { existing } else { 0 });
-    in_parallel(0..WRITERS, |_| {
-        loop {
-            match next.fetch_add(1, Ordering::Relaxed) {
-                service if service < existing => dataset.reset(service, to)?,
-                service if service < to.services => dataset.add(service, to)?,
-                _ => return Ok(()),
-            }
-        }
-    })?;
+    let first = if are_right { existing } else { 0 };
+    super::storage::store(api, first..to.services, existing, to)?;
     println!("Loaded {to} in {:.1} s", start.elapsed().as_secs_f32());
     Ok(())
 }

@@ -17,6 +17,7 @@ mod results;
 mod rig;
 mod session;
 mod soak;
+mod storage;
 mod targets;
 mod usage;
 

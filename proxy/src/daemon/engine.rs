@@ -28,8 +28,7 @@ use crate::{
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LIMIT_INTERVAL: Duration = Duration::from_millis(100);
-/// A backstop: the table and the routes announce their changes, but a route that goes with its
-/// device does not.
+/// A backstop: routes announce their changes, but one that goes with its device does not.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(600);
 /// A failure that persists is logged this often, and only so many different ones in that time.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
@@ -138,7 +137,7 @@ impl Engine {
                     }
                 }
                 _ = backstop.tick() => {
-                    self.news = News::EVERYTHING;
+                    self.news |= News { table: false, ..News::EVERYTHING };
                     self.resync(&mut report).await;
                 }
             }

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Bounds the memory that a cold start needs, and the size of a transaction.
-const SERVICES_PER_COMMIT: usize = 1000;
+const SERVICES_PER_COMMIT: usize = 250;
 
 impl Engine {
     pub(super) async fn sync(&mut self, report: &mut Report) {

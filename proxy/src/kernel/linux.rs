@@ -69,8 +69,12 @@ impl Kernel for Linux {
         self.table.set_names()
     }
 
-    fn elements(&mut self, set: &Set) -> Result<Vec<Element>, nft::Error> {
-        self.table.elements(set)
+    fn elements<T: Ord>(
+        &mut self,
+        set: &Set,
+        convert: impl Fn(Element) -> T,
+    ) -> Result<Vec<T>, nft::Error> {
+        self.table.elements(set, convert)
     }
 
     fn commit(&mut self, changes: &[Change]) -> Result<(), nft::Error> {

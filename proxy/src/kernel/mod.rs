@@ -28,7 +28,11 @@ pub trait Kernel {
     async fn ensure(&mut self, layout: &Layout) -> Result<bool, nft::Error>;
     fn trim(&mut self, layout: &Layout) -> Result<bool, nft::Error>;
     fn set_names(&mut self) -> Result<Vec<String>, nft::Error>;
-    fn elements(&mut self, set: &Set) -> Result<Vec<Element>, nft::Error>;
+    fn elements<T: Ord>(
+        &mut self,
+        set: &Set,
+        convert: impl Fn(Element) -> T,
+    ) -> Result<Vec<T>, nft::Error>;
     fn commit(&mut self, changes: &[Change]) -> Result<(), nft::Error>;
 
     async fn virtual_servers(&mut self) -> Result<Vec<ServiceEntry>, ipvs::Error>;

@@ -21,7 +21,7 @@ pub(super) fn forget(
         if gone.iter().all(|(front, _)| front.family() != family) {
             continue;
         }
-        let mut elements = kernel.elements(&SetId::Affinity.define(family))?;
+        let mut elements = kernel.elements(&SetId::Affinity.define(family), |it| it)?;
         elements.retain(|element| {
             let binding = decode_front(&element.key).zip(decode_target(&element.value));
             binding.is_some_and(|binding| gone.contains(&binding))

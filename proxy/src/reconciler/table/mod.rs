@@ -263,13 +263,14 @@ fn read(kernel: &mut impl Kernel) -> Result<Contents, Error> {
             continue;
         }
         contents.exists = true;
-        for element in kernel.elements(&set.define(family))? {
-            match Item::decode(set, &element) {
-                Some(Item::Entry(front, entry)) => {
+        let decode = |element| Item::decode(set, &element).ok_or_else(|| Box::new(element));
+        for item in kernel.elements(&set.define(family), decode)? {
+            match item {
+                Ok(Item::Entry(front, entry)) => {
                     contents.fronts.entry(front).or_default().push(entry)
                 }
-                Some(Item::Shared(shared)) => contents.shared.push(shared),
-                None => contents.junk.push(element),
+                Ok(Item::Shared(shared)) => contents.shared.push(shared),
+                Err(element) => contents.junk.push(*element),
             }
         }
     }

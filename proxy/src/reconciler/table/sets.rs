@@ -145,7 +145,7 @@ impl SetId {
 }
 
 /// An element of the table, understood.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Item {
     Entry(Socket, Entry),
     Shared(Shared),

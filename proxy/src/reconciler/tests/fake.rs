@@ -188,7 +188,11 @@ impl Kernel for Fake {
         self.read(|state| state.sets.keys().cloned().collect())
     }
 
-    fn elements(&mut self, set: &Set) -> Result<Vec<Element>, nft::Error> {
+    fn elements<T: Ord>(
+        &mut self,
+        set: &Set,
+        convert: impl Fn(Element) -> T,
+    ) -> Result<Vec<T>, nft::Error> {
         self.read(|state| {
             state
                 .sets
@@ -196,6 +200,7 @@ impl Kernel for Fake {
                 .into_iter()
                 .flatten()
                 .cloned()
+                .map(convert)
                 .collect()
         })
     }

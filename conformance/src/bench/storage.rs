@@ -1,0 +1,103 @@
+//! Writes the data set straight into etcd, as the API server would have stored it. Through the API,
+//! 50,000 Services take a quarter of an hour on two cores.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::ByteString;
+use serde_json::json;
+
+use super::dataset::{Name, Shape, cluster_ip, loaded_slice, node_port, spec};
+use crate::cluster::Api;
+use crate::wait::{block_on, eventually};
+
+/// etcd takes 128 operations in a transaction.
+const PUTS_PER_WRITE: usize = 100;
+const PREFIX: &str = "/lane0";
+const CREATED: &str = "2026-01-01T00:00:00Z";
+const SERVICE_FIELDS: &str = r#"{"f:metadata":{"f:labels":{".":{},"f:app":{}}},"f:spec":{"f:clusterIP":{},"f:internalTrafficPolicy":{},"f:ports":{".":{},"k:{\"port\":80,\"protocol\":\"TCP\"}":{".":{},"f:name":{},"f:port":{},"f:protocol":{},"f:targetPort":{}}},"f:selector":{},"f:sessionAffinity":{},"f:type":{}}}"#;
+const SLICE_FIELDS: &str = r#"{"f:addressType":{},"f:endpoints":{},"f:metadata":{"f:labels":{".":{},"f:kubernetes.io/service-name":{}}},"f:ports":{}}"#;
+
+/// Stores these Services' slices, and the Services themselves from `first_new` on. Returns once the
+/// API server's cache has them all.
+pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> Result<()> {
+    let config = kube::Config::new("http://127.0.0.1:2379".parse()?);
+    let etcd = block_on(async { kube::Client::try_from(config) })?;
+    let new = first_new..services.end;
+    // Addresses first, or the API server would set about repairing the Services.
+    for (kind, services) in [(1, new.clone()), (2, new), (0, services)] {
+        let mut last = None;
+        for batch in Vec::from_iter(services).chunks(PUTS_PER_WRITE) {
+            let puts: Vec<_> = (batch.iter())
+                .map(|&service| {
+                    let (key, value) = objects(service, shape)[kind].clone();
+                    last = Some(key.clone());
+                    let [key, value] =
+                        [format!("{PREFIX}/{key}"), value].map(|it| ByteString(it.into()));
+                    json!({ "requestPut": { "key": key, "value": value } })
+                })
+                .collect();
+            let body = serde_json::to_vec(&json!({ "success": puts }))?;
+            let request = http::Request::post("/v3/kv/txn").body(body)?;
+            block_on(etcd.request_text(request)).context("writing to etcd")?;
+        }
+        let Some(last) = last else { continue };
+        let Name { namespace, name } = Name::of(shape.services - 1);
+        let path = match kind {
+            0 => {
+                format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices/{name}-0")
+            }
+            1 => format!("/apis/networking.k8s.io/v1/{last}"),
+            _ => format!("/api/v1/namespaces/{namespace}/services/{name}"),
+        };
+        eventually(|| {
+            let request =
+                http::Request::get(format!("{path}?resourceVersion=0")).body(Vec::new())?;
+            let text = block_on(async { api.client().request_text(request).await })?;
+            let endpoints = text.matches("targetRef").count();
+            ensure!(
+                kind != 0 || endpoints == shape.endpoints as usize,
+                "the cache has {text}"
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// The key and value of a Service's slice, of the record of its ClusterIP, and of itself.
+fn objects(service: u32, shape: Shape) -> [(String, String); 3] {
+    let (id, ip) = (Name::of(service), cluster_ip(service).ip());
+    let Name { namespace, name } = &id;
+    let stamp = |kind: u8| {
+        format!(
+            r#""uid":"00000000-0000-4000-800{kind}-{service:012x}","creationTimestamp":"{CREATED}""#
+        )
+    };
+    let metadata = |kind, version, fields| {
+        format!(
+            r#""metadata":{{"namespace":"{namespace}",{},"managedFields":[{{"manager":"bench","operation":"Update","apiVersion":"{version}","time":"{CREATED}","fieldsType":"FieldsV1","fieldsV1":{fields}}}],"#,
+            stamp(kind)
+        )
+    };
+    let slice = loaded_slice(&id, service, shape).text();
+    let slice = slice.replacen(
+        r#""metadata":{"#,
+        &metadata(1, "discovery.k8s.io/v1", SLICE_FIELDS),
+        1,
+    );
+    let address = format!(
+        r#"{{"apiVersion":"networking.k8s.io/v1","kind":"IPAddress","metadata":{{"name":"{ip}",{},"labels":{{"ipaddress.kubernetes.io/ip-family":"IPv4","ipaddress.kubernetes.io/managed-by":"ipallocator.k8s.io"}}}},"spec":{{"parentRef":{{"group":"","resource":"services","namespace":"{namespace}","name":"{name}"}}}}}}"#,
+        stamp(2)
+    );
+    let object = format!(
+        r#"{{"apiVersion":"v1","kind":"Service",{}"name":"{name}","labels":{{"app":"{name}"}}}},"spec":{{"clusterIP":"{ip}","clusterIPs":["{ip}"],"ipFamilies":["IPv4"],"ipFamilyPolicy":"SingleStack","selector":{{"app":"{name}"}},{}}}}}"#,
+        metadata(3, "v1", SERVICE_FIELDS),
+        spec(node_port(service))
+    );
+    [
+        (format!("endpointslices/{namespace}/{name}-0"), slice),
+        (format!("ipaddresses/{ip}"), address),
+        (format!("services/specs/{namespace}/{name}"), object),
+    ]
+}
