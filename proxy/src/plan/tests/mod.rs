@@ -6,7 +6,7 @@ use self::notation::{Kernel, address, apply, backends, catalog, fronts, key, pol
 use super::{ServicePlan, plan};
 use crate::{
     catalog::{Catalog, Dependency},
-    model::{Policy, Role, Verdict},
+    model::{Policy, Protocol, Role, Socket, Verdict},
 };
 
 /// A case is objects, `=>`, the expected plan, and after `!` a part of its only warning.
@@ -220,6 +220,21 @@ fn probes_fail_closed_and_defer_to_the_kernel_until_they_have_a_result() {
             expected,
             "{minimum} {verdicts}"
         );
+    }
+}
+
+#[test]
+fn full_backends_leave_only_while_another_has_room() {
+    let objects = "service web 10.96.0.1 | max-connections: 2; slice web 1 2 3+unready";
+    let mut catalog = catalog(policy(), objects);
+    let web = key(&catalog, "web");
+    for (full, expected) in [
+        (&["1"][..], "1=at max-connections, 2=1, 3=not ready"),
+        (&["1", "2"], "1=1, 2=1, 3=not ready"),
+    ] {
+        let socket = |it: &&str| Socket::new(address(it), 8080, Protocol::Tcp);
+        catalog.set_full_backends(&web, full.iter().map(socket).collect());
+        assert_eq!(backends(&plan(&catalog, &web, None).ports[0]), expected);
     }
 }
 
