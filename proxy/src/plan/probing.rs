@@ -59,7 +59,8 @@ impl<'a> Planner<'a> {
         let is_full = |it: &Candidate<'_>| full.contains(&subject.socket(it.address));
         // IPVS also counts handshakes that the table's exact cap has dropped, for a minute. So with
         // no room anywhere all stay in, and that cap alone admits each connection that fits.
-        let has_room = |it: &Candidate<'_>| it.ready && it.weight > 0 && it.out.is_none() && !is_full(it);
+        let has_room =
+            |it: &Candidate<'_>| it.ready && it.weight > 0 && it.out.is_none() && !is_full(it);
         if candidates.iter().any(has_room) {
             for candidate in candidates.iter_mut().filter(|it| is_full(it)) {
                 candidate.out.get_or_insert(Exclusion::Full);
