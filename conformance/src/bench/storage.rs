@@ -14,7 +14,8 @@ use crate::wait::{block_on, eventually};
 /// etcd takes 128 operations in a transaction.
 const PUTS_PER_WRITE: usize = 100;
 const PREFIX: &str = "/lane0";
-const CREATED: &str = "2026-01-01T00:00:00Z";
+/// The API server deletes an address that has no Service yet, if it is over a minute old.
+const CREATED: &str = "2099-01-01T00:00:00Z";
 const SERVICE_FIELDS: &str = r#"{"f:metadata":{"f:labels":{".":{},"f:app":{}}},"f:spec":{"f:clusterIP":{},"f:internalTrafficPolicy":{},"f:ports":{".":{},"k:{\"port\":80,\"protocol\":\"TCP\"}":{".":{},"f:name":{},"f:port":{},"f:protocol":{},"f:targetPort":{}}},"f:selector":{},"f:sessionAffinity":{},"f:type":{}}}"#;
 const SLICE_FIELDS: &str = r#"{"f:addressType":{},"f:endpoints":{},"f:metadata":{"f:labels":{".":{},"f:kubernetes.io/service-name":{}}},"f:ports":{}}"#;
 
