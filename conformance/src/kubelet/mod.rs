@@ -8,12 +8,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
+use kube::core::Request;
+use serde_json::{Value, json};
 
 pub use image::Image;
 
 use crate::net::Node;
-use crate::wait::eventually;
+use crate::wait::{block_on, eventually};
 use crate::world::{Case, Kind, Proxy};
 use pod::Pod;
 
@@ -22,8 +23,6 @@ pub struct Kubelet<'a> {
     case: &'a Case<'a>,
     running: BTreeMap<String, Workload>,
     static_pods: Vec<Value>,
-    /// Where kube-proxy uses iptables-legacy. Elsewhere it uses nftables, which starts far sooner.
-    pub legacy_node: Option<Node>,
 }
 
 enum Workload {
@@ -38,7 +37,6 @@ impl<'a> Kubelet<'a> {
             case,
             running: BTreeMap::new(),
             static_pods: Vec::new(),
-            legacy_node: None,
         }
     }
 
@@ -71,7 +69,7 @@ impl<'a> Kubelet<'a> {
     /// stops the others and starts the new ones.
     pub fn starts(&mut self, on_a: &[&str], on_b: &[&str]) -> Result<()> {
         let pods = eventually(|| {
-            let mut pods = self.case.api.list("v1", "Pod", "kube-system")?;
+            let mut pods = self.scheduled_pods()?;
             pods.extend(self.static_pods.iter().cloned());
             for (node, expected) in [(Node::A, on_a), (Node::B, on_b)] {
                 let here = pods.iter().filter(|pod| node_of(pod) == node);
@@ -84,6 +82,34 @@ impl<'a> Kubelet<'a> {
             Ok(pods)
         })?;
         self.reconcile(&pods)
+    }
+
+    /// Binds new Pods, since the DaemonSet controller evicts no other, and lets deleted ones go.
+    fn scheduled_pods(&self) -> Result<Vec<Value>> {
+        let (api, mut staying) = (&self.case.api, Vec::new());
+        for pod in api.list("v1", "Pod", "kube-system")? {
+            if pod["metadata"].get("deletionTimestamp").is_some() {
+                api.delete(&pod)?;
+                continue;
+            }
+            if pod["spec"].get("nodeName").is_none() {
+                let name = text(&pod["metadata"]["name"]);
+                let binding = json!({
+                    "apiVersion": "v1", "kind": "Binding",
+                    "metadata": { "name": name }, "target": { "name": node_of(&pod).name() },
+                });
+                let request = Request::new("/api/v1/namespaces/kube-system/pods")
+                    .create_subresource(
+                        "binding",
+                        name,
+                        &Default::default(),
+                        serde_json::to_vec(&binding)?,
+                    )?;
+                block_on(api.client().request_text(request))?;
+            }
+            staying.push(pod);
+        }
+        Ok(staying)
     }
 
     fn reconcile(&mut self, pods: &[Value]) -> Result<()> {
@@ -99,11 +125,7 @@ impl<'a> Kubelet<'a> {
             if !self.running.contains_key(&name(pod)) {
                 let node = node_of(pod);
                 let workload = if maker(pod) == "kube-proxy" {
-                    let proxy = self.case.proxy(node);
-                    let proxy = match self.legacy_node == Some(node) {
-                        true => proxy.kind(Kind::KubeProxyIptables).legacy_iptables()?,
-                        false => proxy.kind(Kind::KubeProxyNftables),
-                    };
+                    let proxy = self.case.proxy(node).kind(Kind::KubeProxyNftables);
                     Workload::KubeProxy(proxy.start()?)
                 } else {
                     Workload::Ours(Pod::start(self.case, node, &self.root(node), pod)?.into())
@@ -115,7 +137,7 @@ impl<'a> Kubelet<'a> {
     }
 }
 
-/// There is no scheduler. A DaemonSet's Pod names its node, and the others go to node B.
+/// In the scheduler's place: a DaemonSet's Pod names its node, and the others go to node B.
 fn node_of(pod: &Value) -> Node {
     let required =
         &pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
