@@ -6,6 +6,7 @@ use crate::cluster::Producer::{Karmada, Mcs};
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario(every_replica_answers_through_coredns)
+            .whatever_the_path()
             .own_world()
             .portway_only(),
     ]

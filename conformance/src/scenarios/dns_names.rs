@@ -7,7 +7,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(names_come_and_go_and_take_over_nothing),
         scenario(one_replica_leads_and_another_takes_over),
     ];
-    all.map(|it| it.portway_only().own_world()).into()
+    all.map(|it| it.portway_only().own_world().whatever_the_path())
+        .into()
 }
 
 fn names_come_and_go_and_take_over_nothing(t: &Case) -> Result<()> {

@@ -130,7 +130,7 @@ pub struct Scenario {
     pub own_world: bool,
     pub portway_only: bool,
     pub ipvs_only: bool,
-    pub slow_on_ipvs: bool,
+    pub slow_when_emulated: bool,
     pub whatever_the_path: bool,
     pub controller_manager: bool,
     /// Stands in for the proxy under test.
@@ -152,7 +152,7 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         own_world: false,
         portway_only: false,
         ipvs_only: false,
-        slow_on_ipvs: false,
+        slow_when_emulated: false,
         whatever_the_path: false,
         controller_manager: false,
         kind: None,
@@ -204,11 +204,11 @@ impl Scenario {
         }
     }
 
-    /// On the IPVS path, runs only by name or with `--slow`: it starts programs that take very long
+    /// In the guest, runs only by name or with `--slow`: it starts programs that take very long
     /// under emulation.
-    pub fn slow_on_ipvs(self) -> Self {
+    pub fn slow_when_emulated(self) -> Self {
         Self {
-            slow_on_ipvs: true,
+            slow_when_emulated: true,
             ..self
         }
     }

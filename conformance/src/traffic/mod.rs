@@ -9,7 +9,7 @@ mod http;
 mod load;
 mod relay;
 
-pub use checks::{Flows, Replies};
+pub use checks::{Flows, Replies, shorten_streaks};
 pub use client::{Connection, Dial, Outcome, Reply};
 pub use echo::Backend;
 pub use front::{Front, Protocol, Target};

@@ -94,7 +94,7 @@ fn ensure(path: &Path, name: &str, value: impl Display, effect: &str) -> bool {
 fn remedy(error: &io::Error) -> String {
     match error.kind() {
         ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied => {
-            "it is read-only here; set it on the node, or run portway privileged (--init-only is enough)".into()
+            "it is read-only here; set it on the node, or run portway privileged (for a sysctl, --init-only is enough)".into()
         }
         ErrorKind::NotFound => "this kernel or namespace does not have it".into(),
         _ => error.to_string(),
