@@ -150,7 +150,12 @@ async fn publish(
                 break;
             };
             if create(&client, &entry.0, &event).await {
-                lock(&state).unpublished.remove(&entry);
+                let mut state = lock(&state);
+                // The object may have been made anew meanwhile, and that one needs its own Event.
+                let uid = state.current.get(&entry.0).map(|it| &*it.uid);
+                if uid == event.involved_object.uid.as_deref() {
+                    state.unpublished.remove(&entry);
+                }
             } else {
                 retry.wait().await;
             }
