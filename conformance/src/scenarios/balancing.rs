@@ -53,7 +53,10 @@ fn every_scheduler_is_changed_in_place(t: &Case) -> Result<()> {
             if name.starts_with("lblc") {
                 drop(Host::new("a passing pod", Pair::LOOPBACK)?);
             }
-            scheduler_is(t, &front, name)
+            // Debian's Linux 6.1 is built without `twos`.
+            let lacks = format!("scheduler {name} is not in this node's kernel");
+            let is_missing = name == "twos" && t.proxy_on(A)?.log().contains(&lacks);
+            scheduler_is(t, &front, if is_missing { "wrr" } else { name })
         })?;
         client.tally(&front, 2).context(name)?;
         flows.are_alive().context(name)?;

@@ -10,7 +10,6 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(ipv6_packets_that_the_node_or_its_pods_must_fragment_pass)
             .differs("IPVS sees them whole, before fragmenting or after br_netfilter has joined them, and finds them too big"),
         scenario(requests_pass_a_narrow_path_to_the_backend),
-        scenario(requests_pass_a_narrow_path_to_the_backend).on_nftables(),
         scenario(replies_pass_a_narrow_path_to_the_client),
         scenario(a_vxlan_overlay_carries_them_with_one_translation).own_world(),
         scenario(a_segment_outside_the_window_does_not_break_a_stream),

@@ -4,6 +4,7 @@ use super::prelude::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
+        scenario(a_connection_begun_before_the_service_gains_nothing),
         scenario(only_listed_sources_reach_the_load_balancer_ip),
         scenario(only_listed_sources_reach_the_load_balancer_ip).on_nftables(),
         scenario(ranges_apply_under_policy_local_too),
@@ -99,5 +100,27 @@ fn ranges_may_overlap_and_change(t: &Case) -> Result<()> {
         .set("loadBalancerSourceRanges", Value::Null)
         .apply()?;
     other.reaches(&front, &[&b])?;
+    Ok(())
+}
+
+fn a_connection_begun_before_the_service_gains_nothing(t: &Case) -> Result<()> {
+    let (client, a, ips) = (t.outside()?, t.backend(A, "a")?, t.routed_ips(A));
+    let target = ips.port(80).tcp().v4().targets()?[0];
+    // Each attempt repeats the first one's SYN, which the node has forwarded and remembers.
+    let dial = Dial {
+        source_port: Some(2000),
+        ..Dial::within(Duration::from_millis(1500))
+    };
+    t.settle()?;
+    ensure!(client.ask(target, dial).is_err(), "{target} is in use");
+    let web = t
+        .service("web")
+        .port(80)
+        .load_balancer(ips)
+        .external_local();
+    web.source_ranges(&[CLUSTER_CIDR]).backed_by(&[&a])?;
+    t.pod(A)?.reaches(&target.into(), &[&a])?;
+    let answer = client.ask(target, dial);
+    ensure!(answer.is_err(), "it got {answer:?}");
     Ok(())
 }

@@ -35,7 +35,12 @@ impl Host {
     pub fn reaches(&self, front: &Front, backends: &[&Backend]) -> Result<Replies> {
         let replies = in_parallel(front.targets()?, |target| {
             let mut timeout = growing_timeouts();
-            let replies = eventually(|| self.sample(target, backends, Dial::within(timeout())));
+            let replies = eventually(|| {
+                // The first may have begun before the rules were there, and missed its translation.
+                let dial = Dial::within(timeout());
+                self.ask(target, dial)?;
+                self.sample(target, backends, dial)
+            });
             replies.with_context(|| {
                 format!(
                     "from {}, {target} should reach {:?}",

@@ -152,7 +152,7 @@ impl<'a> Case<'a> {
         Ok(())
     }
 
-    /// The Warning Events about an object.
+    /// portway's Warning Events about an object. The API server makes some too.
     pub fn warnings(&self, object: &Value) -> Result<Vec<Value>> {
         let namespace = object["metadata"]["namespace"]
             .as_str()
@@ -161,6 +161,7 @@ impl<'a> Case<'a> {
         events.retain(|event| {
             let about = &event["involvedObject"];
             event["type"] == "Warning"
+                && event["source"]["component"] == "portway"
                 && about["kind"] == object["kind"]
                 && about["name"] == object["metadata"]["name"]
         });

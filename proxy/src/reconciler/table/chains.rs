@@ -66,7 +66,8 @@ impl Fixed<'_> {
             Chain::new("pod_leaves", self.pod_leaves()),
             Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
             Chain::new("chosen", self.chosen()),
-            Chain::new("steer", self.steer(true)).filter(Hook::Prerouting, BEFORE_ROUTING),
+            Chain::new("steer", [self.readmit(), self.steer()].concat())
+                .filter(Hook::Prerouting, BEFORE_ROUTING),
             Chain::new("steer_output", self.steer_output()).route(BEFORE_NAT_HOOK),
             Chain::new("unmark_output", self.unmark()).filter(Hook::Output, BEFORE_IPVS),
             Chain::new("unmark", self.unmark()).filter(Hook::Input, BEFORE_FIREWALLS),
@@ -138,26 +139,21 @@ impl Fixed<'_> {
     }
 
     fn admit(&self) -> Vec<Rule> {
-        let ranges = self.each(Part::Common, |ip| {
-            // With `meta l4proto` in a range's key, nft 1.0.6 emits a byte swap that kernels refuse.
-            let client = concat([
-                ip.destination(),
-                ct("protocol"),
-                destination_port(),
-                ip.source(),
-            ]);
-            vec![vec![
-                ip.is_marked(Marker::Restricted),
-                is_not_in(client, ip.set(SetId::Allowed)),
-                DROP,
-            ]]
-        });
+        let ranges = self.each(Part::Common, |ip| vec![ip.drop_unlisted_sources()]);
         let affinity = self.each(Part::Affinity, |ip| {
             let client = concat([ip.front(), vec![ip.source()]].concat());
             let recall = ip.dnat(look_up(client, ip.set(SetId::Affinity)));
             vec![vec![has_ports(), ip.is_marked(Marker::Sticky), recall]]
         });
         [ranges, affinity].concat()
+    }
+
+    /// A SYN from before the front existed has been through the nat hook; sent again, it would go
+    /// straight to IPVS.
+    fn readmit(&self) -> Vec<Rule> {
+        self.each(Part::Ipvs, |ip| {
+            vec![then(vec![is_new()], ip.drop_unlisted_sources())]
+        })
     }
 
     fn balance(&self, clients: Clients) -> Vec<Rule> {
@@ -278,16 +274,16 @@ impl Fixed<'_> {
         let refused = self.each(Part::Ipvs, |ip| {
             vec![vec![ip.is_marked(Marker::Refused), is_new(), ACCEPT]]
         });
-        [refused, self.steer(false)].concat()
+        [refused, self.steer()].concat()
     }
 
-    fn steer(&self, incoming: bool) -> Vec<Rule> {
+    fn steer(&self) -> Vec<Rule> {
         let mark = meta(MetaKey::Mark);
         let set_mark = assign(mark.clone(), or(mark, number(self.settings.steering_mark)));
         self.each(Part::Ipvs, |ip| {
             // The kernel cannot send an IPv4 "too big" error from an address that is not local.
             let fragment = header("ip", "frag-off");
-            let allow_fragments = (incoming && ip.0 == Family::V4)
+            let allow_fragments = (ip.0 == Family::V4)
                 .then(|| assign(fragment.clone(), and(fragment, number(0xbfff))));
             self.steered(ip)
                 .map(|rule| {

@@ -76,6 +76,21 @@ impl Ip {
         ]
     }
 
+    pub(super) fn drop_unlisted_sources(self) -> Rule {
+        // With `meta l4proto` in a range's key, nft 1.0.6 emits a byte swap that kernels refuse.
+        let client = concat([
+            self.destination(),
+            ct("protocol"),
+            destination_port(),
+            self.source(),
+        ]);
+        vec![
+            self.is_marked(Marker::Restricted),
+            is_not_in(client, self.set(SetId::Allowed)),
+            DROP,
+        ]
+    }
+
     pub(super) fn dnat(self, target: Expression) -> Statement {
         dnat(
             if self.0 == Family::V4 {
