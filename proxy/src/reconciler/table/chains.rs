@@ -274,7 +274,16 @@ impl Fixed<'_> {
         let refused = self.each(Part::Ipvs, |ip| {
             vec![vec![ip.is_marked(Marker::Refused), is_new(), ACCEPT]]
         });
-        [refused, self.steer()].concat()
+        // A local route is as wide as the loopback device, and SCTP does not always recover from a
+        // "too big" error that arrives while it is sending.
+        let narrow = self.only(
+            Part::Ipvs,
+            vec![vec![
+                Ip(Family::V4).is_marked(Marker::Front),
+                allow_fragments(),
+            ]],
+        );
+        [refused, narrow, self.steer()].concat()
     }
 
     fn steer(&self) -> Vec<Rule> {
@@ -282,9 +291,7 @@ impl Fixed<'_> {
         let set_mark = assign(mark.clone(), or(mark, number(self.settings.steering_mark)));
         self.each(Part::Ipvs, |ip| {
             // The kernel cannot send an IPv4 "too big" error from an address that is not local.
-            let fragment = header("ip", "frag-off");
-            let allow_fragments = (ip.0 == Family::V4)
-                .then(|| assign(fragment.clone(), and(fragment, number(0xbfff))));
+            let allow_fragments = (ip.0 == Family::V4).then(allow_fragments);
             self.steered(ip)
                 .map(|rule| {
                     then(

@@ -128,6 +128,12 @@ pub(super) fn has_ports() -> Statement {
     is(meta(MetaKey::L4proto), any_of([6, 17, 132].map(number)))
 }
 
+/// Clears IPv4's don't-fragment bit.
+pub(super) fn allow_fragments() -> Statement {
+    let fragment = header("ip", "frag-off");
+    assign(fragment.clone(), and(fragment, number(0xbfff)))
+}
+
 pub(super) fn is_new() -> Statement {
     has(ct("state"), "new")
 }
