@@ -10,6 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(ipv6_packets_that_the_node_or_its_pods_must_fragment_pass)
             .differs("IPVS sees them whole, before fragmenting or after br_netfilter has joined them, and finds them too big"),
         scenario(requests_pass_a_narrow_path_to_the_backend),
+        scenario(sctp_passes_a_narrow_path).ipvs_only().differs("over IPv6 as above; over IPv4 an association is sometimes reset"),
         scenario(replies_pass_a_narrow_path_to_the_client),
         scenario(a_vxlan_overlay_carries_them_with_one_translation).own_world(),
         scenario(a_segment_outside_the_window_does_not_break_a_stream),
@@ -62,6 +63,20 @@ fn requests_pass_a_narrow_path_to_the_backend(t: &Case) -> Result<()> {
         full_packets_pass(t, client, &web.every_front(80))
     })?;
     Ok(())
+}
+
+fn sctp_passes_a_narrow_path(t: &Case) -> Result<()> {
+    let b = t.backend(B, "b")?;
+    narrow(t, b.host.ips, |ip| format!("via {}", B.ips().like(ip)))?;
+    let web = t
+        .service("web")
+        .named_port("", Sctp, 80)
+        .exposed()
+        .backed_by(&[&b])?;
+    in_parallel([&t.outside()?, &t.pod(A)?], |client| {
+        carries_all(client, &web.every_front(80), STREAM)
+    })
+    .map(drop)
 }
 
 fn replies_pass_a_narrow_path_to_the_client(t: &Case) -> Result<()> {
@@ -174,12 +189,15 @@ fn narrow(t: &Case, to: Pair, next_hop: impl Fn(std::net::IpAddr) -> String) -> 
         .map(drop)
 }
 
+/// SCTP on IPVS is left to [`sctp_passes_a_narrow_path`].
 fn full_packets_pass(t: &Case, client: &Host, front: &Front) -> Result<()> {
     // Streams first: they would profit from a path MTU that datagrams had taught the sender.
     carries(
         t,
         client,
-        &front.filter(|target| target.protocol != Udp),
+        &front.filter(|target| {
+            target.protocol == Tcp || (target.protocol == Sctp && !t.kind.uses_ipvs())
+        }),
         STREAM,
     )?;
     carries(t, client, &front.udp(), FULL_DATAGRAM)
