@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::scenarios::Scenario;
 use crate::world::Kind;
@@ -39,9 +39,9 @@ pub fn save(logs: &Path, proxy: Kind, results: &Results) -> Result<()> {
 /// Passes per topic, then each scenario that some proxy failed.
 pub fn table(logs: &Path, scenarios: &[Scenario]) -> Result<String> {
     let mut columns = Vec::new();
-    for (proxy, title) in COLUMNS {
-        let text = fs::read_to_string(path(logs, proxy))
-            .with_context(|| format!("no results for {title}"))?;
+    for (proxy, _) in COLUMNS {
+        // A proxy that has not been run gets dashes.
+        let text = fs::read_to_string(path(logs, proxy)).unwrap_or_else(|_| "{}".to_owned());
         columns.push(serde_json::from_str::<Results>(&text)?);
     }
     let header = |first| {
