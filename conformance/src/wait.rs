@@ -44,13 +44,14 @@ pub fn at_length<T>(check: impl FnMut() -> Result<T>) -> Result<T> {
 
 pub fn within<T>(limit: Duration, mut check: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
+    // Hundreds of eager checks would starve a proxy that is slow enough to need much patience.
+    let longest = (patience() / 50)
+        .saturating_sub(Duration::from_millis(1500))
+        .max(Duration::from_millis(500));
     loop {
         match check() {
             Err(_) if start.elapsed() < limit => {
-                thread::sleep(
-                    (start.elapsed() / 4)
-                        .clamp(Duration::from_millis(30), Duration::from_millis(500)),
-                );
+                thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(30), longest));
             }
             Err(error) => return Err(error.context(format!("still so after {limit:?}"))),
             passed => return passed,

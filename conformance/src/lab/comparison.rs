@@ -29,10 +29,19 @@ pub fn forget(logs: &Path, proxy: Kind) {
     let _ = fs::remove_file(path(logs, proxy));
 }
 
+/// Empty for a proxy that has not been run.
+pub fn load(logs: &Path, proxy: Kind) -> Result<Results> {
+    let text = fs::read_to_string(path(logs, proxy)).unwrap_or_else(|_| "{}".to_owned());
+    Ok(serde_json::from_str(&text)?)
+}
+
+/// Adds to what is saved, so that single scenarios can be run again.
 pub fn save(logs: &Path, proxy: Kind, results: &Results) -> Result<()> {
+    let mut all = load(logs, proxy)?;
+    all.extend(results.clone());
     Ok(fs::write(
         path(logs, proxy),
-        serde_json::to_string_pretty(results)?,
+        serde_json::to_string_pretty(&all)?,
     )?)
 }
 
@@ -40,9 +49,7 @@ pub fn save(logs: &Path, proxy: Kind, results: &Results) -> Result<()> {
 pub fn table(logs: &Path, scenarios: &[Scenario]) -> Result<String> {
     let mut columns = Vec::new();
     for (proxy, _) in COLUMNS {
-        // A proxy that has not been run gets dashes.
-        let text = fs::read_to_string(path(logs, proxy)).unwrap_or_else(|_| "{}".to_owned());
-        columns.push(serde_json::from_str::<Results>(&text)?);
+        columns.push(load(logs, proxy)?);
     }
     let header = |first| {
         format!(

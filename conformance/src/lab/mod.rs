@@ -201,7 +201,7 @@ pub fn run(options: &Options) -> Result<bool> {
             {
                 return Ok(true);
             }
-            if options.compare {
+            if options.compare && options.names.is_empty() {
                 comparison::forget(&options.logs, options.proxy);
             }
             if directory.exists() {

@@ -50,7 +50,11 @@ pub fn run(
             let group = || shared.iter().copied().filter(|(_, it)| it.kind == kind);
             if lane == 0 && group().next().is_some() {
                 let world = World::new(&api, kind.unwrap_or(options.proxy), &directory.join(name))?;
-                world.start_proxies(&[])?;
+                for proxy in world.start_proxies(&[])? {
+                    if !world.kind.is_portway() {
+                        proxy.has_synced()?;
+                    }
+                }
                 let queue = Mutex::new(group());
                 in_parallel(0..options.jobs, |_| {
                     drain(&queue, |(number, scenario)| {
@@ -98,15 +102,16 @@ impl Run<'_> {
                 );
             }
         }
-        lock(&self.passed).insert(name.to_owned(), result.is_ok());
+        let mut results = lock(&self.passed);
+        results.insert(name.to_owned(), result.is_ok());
+        if self.options.compare {
+            comparison::save(&self.options.logs, self.options.proxy, &results)?;
+        }
         Ok(())
     }
 
     fn summarise(&self) -> Result<bool> {
         let results = lock(&self.passed);
-        if self.options.compare {
-            comparison::save(&self.options.logs, self.options.proxy, &results)?;
-        }
         let failed: Vec<_> = results.iter().filter(|(_, passed)| !**passed).collect();
         for (name, _) in &failed {
             println!("failed: {name}");
