@@ -42,7 +42,7 @@ impl Location {
     }
 }
 
-/// An object that was converted as it was read, so that no page of full objects is ever held.
+/// The object of a watch event, converted as it was read.
 pub struct Item<W> {
     /// Only `resourceVersion` is set.
     meta: ObjectMeta,

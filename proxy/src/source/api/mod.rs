@@ -3,10 +3,10 @@
 mod check;
 mod contact;
 mod item;
+mod list;
 #[cfg(test)]
 pub(crate) mod mock;
 mod optional;
-mod pages;
 mod retry;
 #[cfg(test)]
 mod tests;

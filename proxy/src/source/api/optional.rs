@@ -9,8 +9,9 @@ use kube::{
 
 use super::{
     item::{Location, SERVICES},
+    list::Listing,
     retry::jittered,
-    watch::{Listing, Refusal, Watch, describe, explain, status_code},
+    watch::{Refusal, Watch, describe, explain, status_code},
 };
 use crate::source::wire::Wire;
 

@@ -16,9 +16,10 @@ use super::{
     Api, Retry,
     contact::Contacts,
     item::{Item, Location},
+    list::{Collector, Listing},
 };
 use crate::{
-    model::{Collection, Kind, Object, ObjectKey, Update},
+    model::{Collection, Kind, ObjectKey, Update},
     source::wire::{Decoded, Wire},
 };
 
@@ -28,7 +29,7 @@ pub struct Timeouts {
     pub watch_seconds: u32,
     /// For the server to accept a watch, or to answer a question about one object.
     pub answer: Duration,
-    /// For one page of a list.
+    /// For more of a list.
     pub page: Duration,
     /// Between looks for a custom resource that is not served.
     pub poll: Duration,
@@ -71,21 +72,10 @@ impl Refusal {
     }
 }
 
-/// A list in the making. Nothing of it is sent until it is whole.
-#[derive(Default)]
-pub struct Listing {
-    objects: Vec<Object>,
-    unreadable: Vec<ObjectKey>,
-}
-
 impl Watch {
     pub fn new(api: &Api, kind: Kind, updates: Sender<Update>) -> Self {
         Self {
-            client: super::pages::paged(api.contacts.observe(
-                &api.client,
-                kind,
-                api.timeouts.answer,
-            )),
+            client: api.contacts.observe(&api.client, kind, api.timeouts.answer),
             timeouts: api.timeouts,
             retry: Retry::default(),
             kind,
@@ -105,35 +95,29 @@ impl Watch {
 
     /// Lists and watches through outages, until the server refuses.
     pub async fn follow<W: Wire>(&mut self, location: Location) -> Refusal {
-        let api = kube::Api::<Item<W>>::all_with(self.client.clone(), &location);
+        let lists = Collector::default();
+        let client = lists.client::<W>(self.client.clone(), self.timeouts.page);
+        let api = kube::Api::<Item<W>>::all_with(client, &location);
         let config = watcher::Config::default().timeout(self.timeouts.watch_seconds);
         let start = || watcher::watcher(api.clone(), config.clone()).boxed();
         // The first list comes from the server's cache, as kube-proxy's does, which spares etcd when
         // many nodes start. A later one must not be older than what we know.
         let mut events = watcher::watcher(api.clone(), config.clone().any_semantic()).boxed();
-        let mut listing = None;
         let mut failing = false;
         loop {
-            // The watcher bounds the wait for an event, but not the wait for a page.
-            let event = match listing {
-                Some(_) => tokio::time::timeout(self.timeouts.page, events.next())
-                    .await
-                    .ok()
-                    .flatten(),
-                None => events.next().await,
-            };
-            let error = match event {
+            let error = match events.next().await {
                 Some(Ok(event)) => {
                     if !matches!(event, Event::Init) && std::mem::take(&mut failing) {
                         tracing::info!("receiving {} again", location.plural);
                     }
-                    self.handle(event, &mut listing).await;
+                    self.handle(event, &lists).await;
                     continue;
                 }
-                Some(Err(error)) => Some(error),
-                None => None,
+                Some(Err(error)) => error,
+                // The watcher never ends; if it did, a new list would be the remedy.
+                None => Error::NoResourceVersion,
             };
-            let code = error.as_ref().and_then(status_code);
+            let code = status_code(&error);
             if let Some(refusal) = Refusal::of(code) {
                 return refusal;
             }
@@ -143,40 +127,26 @@ impl Watch {
                     location.plural
                 );
             } else {
-                let cause = error
-                    .as_ref()
-                    .map_or("the list stalled".to_owned(), |error| describe(error));
                 tracing::warn!(
-                    "cannot watch {}; keeping the last known state: {cause}",
-                    location.plural
+                    "cannot watch {}; keeping the last known state: {}",
+                    location.plural,
+                    describe(&error)
                 );
                 failing = true;
             }
-            if error.as_ref().is_none_or(needs_new_list) {
+            if needs_new_list(&error) {
                 events = start();
             }
-            listing = None;
             self.retry.wait().await;
         }
     }
 
-    async fn handle<W>(&self, event: Event<Item<W>>, listing: &mut Option<Listing>) {
+    async fn handle<W>(&self, event: Event<Item<W>>, lists: &Collector) {
         let update = match event {
-            Event::Init => return *listing = Some(Listing::default()),
-            Event::InitApply(item) => {
-                let listing = listing.get_or_insert_default();
-                return match item.decoded {
-                    Decoded::Object(object) => listing.objects.push(object),
-                    Decoded::Skipped(_) => {}
-                    Decoded::Unreadable { key, cause } => {
-                        self.log_unreadable(key.as_ref(), &cause);
-                        listing.unreadable.extend(key);
-                    }
-                };
-            }
+            Event::Init | Event::InitApply(_) => return,
             Event::InitDone => {
                 self.contacts.set(self.kind, Some(Instant::now()));
-                return self.replace(listing.take().unwrap_or_default()).await;
+                return self.replace(lists.take()).await;
             }
             Event::Apply(item) => match item.decoded {
                 Decoded::Object(object) => Update::Apply(object),
@@ -205,10 +175,14 @@ impl Watch {
             listing.objects.len(),
             self.kind
         );
+        let unreadable = listing.unreadable.into_iter().filter_map(|(key, cause)| {
+            self.log_unreadable(key.as_ref(), &cause);
+            key
+        });
         self.send(Update::Replace {
             collection: Collection::Api(self.kind),
             objects: listing.objects,
-            unreadable: listing.unreadable,
+            unreadable: unreadable.collect(),
             complete: true,
         })
         .await;
@@ -242,6 +216,7 @@ pub fn status_code(error: &Error) -> Option<u16> {
 /// The cases where kube's watcher would resume from a version that cannot be right.
 fn needs_new_list(error: &Error) -> bool {
     match error {
+        Error::NoResourceVersion => true,
         // An event that did not parse is lost.
         Error::WatchFailed(kube::Error::Api(_) | kube::Error::SerdeError(_)) => true,
         // Our version is too old, or too new because etcd was restored.

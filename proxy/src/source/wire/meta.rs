@@ -1,5 +1,6 @@
 //! `metadata`.
 
+use jiff::Timestamp;
 use serde::{
     Deserialize,
     de::{IgnoredAny, MapAccess},
@@ -21,13 +22,25 @@ pub struct Metadata {
     namespace: Field<Name>,
     uid: Field<String>,
     resource_version: Field<String>,
-    creation_timestamp: Field<String>,
+    creation_timestamp: Field<Timestamp>,
     deletion_timestamp: Field<String>,
     labels: Field<Tags>,
     annotations: Field<Tags>,
 }
 
 mappings!(Metadata);
+
+impl Shape for Timestamp {
+    const EXPECTED: &'static str = "a time";
+
+    fn from_text(text: &str) -> Option<Self> {
+        text.parse().ok()
+    }
+
+    fn from_number(seconds: u64) -> Option<Self> {
+        Self::from_second(seconds.try_into().ok()?).ok()
+    }
+}
 
 /// Metadata that has been checked.
 pub struct Meta {
@@ -64,11 +77,10 @@ impl Metadata {
     pub fn check(self, key: ObjectKey) -> Result<Meta, String> {
         let tags = |field: Field<Tags>, path| field.optional(path).map(Option::unwrap_or_default);
         let created = self.creation_timestamp.good();
-        let created = created.and_then(|time| time.parse::<jiff::Timestamp>().ok());
         Ok(Meta {
             key,
             uid: self.uid.good().unwrap_or_default().into(),
-            created: created.map_or(0, jiff::Timestamp::as_second),
+            created: created.map_or(0, Timestamp::as_second),
             deleting: self.deletion_timestamp.good().is_some(),
             labels: tags(self.labels, "metadata.labels")?,
             annotations: tags(self.annotations, "metadata.annotations")?,

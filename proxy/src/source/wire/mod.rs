@@ -9,6 +9,7 @@ mod intern;
 mod meta;
 mod node;
 mod ports;
+pub mod protobuf;
 mod service;
 mod service_cidr;
 mod slice;
@@ -29,6 +30,8 @@ use crate::model::{Kind, Object, ObjectKey, Origin};
 /// The wire form of one kind of object.
 pub trait Wire: Shape + Send + 'static {
     const KIND: Kind;
+    /// For the kinds that are listed in protobuf.
+    const PROTOBUF: Option<protobuf::schema::Schema> = None;
 
     fn take_metadata(&mut self) -> Field<Metadata>;
 

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use super::{
     Field, Meta, Metadata, Problems, Wire,
     field::{List, mappings},
+    protobuf::schema::{self, Schema},
 };
 use crate::model::{self, Kind, Name, Object};
 
@@ -50,6 +51,7 @@ mappings!(Node, Spec, Taint, Status, Address);
 
 impl Wire for Node {
     const KIND: Kind = Kind::Node;
+    const PROTOBUF: Option<Schema> = Some(schema::NODE);
 
     fn take_metadata(&mut self) -> Field<Metadata> {
         self.metadata.take()

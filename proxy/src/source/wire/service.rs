@@ -9,6 +9,7 @@ use super::{
     Field, Meta, Metadata, Problems, Shape, Wire,
     field::{List, keywords, mappings},
     ports::{Port, service_ports},
+    protobuf::schema::{self, Schema},
 };
 use crate::{
     model::{self, Family, Kind, Object, ProxyName, TrafficPolicy},
@@ -142,6 +143,7 @@ impl Shape for Timeout {
 
 impl Wire for Service {
     const KIND: Kind = Kind::Service;
+    const PROTOBUF: Option<Schema> = Some(schema::SERVICE);
 
     fn take_metadata(&mut self) -> Field<Metadata> {
         self.metadata.take()

@@ -8,6 +8,7 @@ use super::{
     Field, Meta, Metadata, Problems, Wire,
     field::{List, keywords, mappings},
     ports::{Port, slice_ports},
+    protobuf::schema::{self, Schema},
 };
 use crate::model::{
     self, EndpointExtra, EndpointSlice, Family, Imported, Kind, Name, Object, Producer,
@@ -70,6 +71,7 @@ keywords!(AddressType, "IPv4, IPv6 or FQDN", {
 
 impl Wire for Slice {
     const KIND: Kind = Kind::EndpointSlice;
+    const PROTOBUF: Option<Schema> = Some(schema::SLICE);
 
     fn take_metadata(&mut self) -> Field<Metadata> {
         self.metadata.take()
