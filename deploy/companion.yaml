@@ -47,6 +47,7 @@ spec:
             - --companion
             - --hostname-override=$(NODE_NAME)
             - --config=/var/lib/kube-proxy/config.conf
+            - --override-config
             # What the kubelet gives a critical pod. Going lower takes a further capability.
             - --oom-score-adj=-997
           env:
@@ -68,6 +69,7 @@ spec:
             - --companion
             - --hostname-override=$(NODE_NAME)
             - --config=/var/lib/kube-proxy/config.conf
+            - --override-config
             # What the kubelet gives a critical pod. Going lower takes a further capability.
             - --oom-score-adj=-997
           env:
@@ -84,11 +86,11 @@ spec:
             seccompProfile:
               type: RuntimeDefault
           livenessProbe:
-            httpGet: {path: /livez, port: 10266}
+            httpGet: {path: /livez, host: 127.0.0.1, port: 10266}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: 10266}
+            httpGet: {path: /readyz, host: 127.0.0.1, port: 10266}
             timeoutSeconds: 5
             periodSeconds: 5
           resources:

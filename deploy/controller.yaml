@@ -126,8 +126,11 @@ spec:
           imagePullPolicy: IfNotPresent
           args:
             - controller
+            # The pod's own credentials. kube-proxy's file may name a server that only nodes reach.
+            - --kubeconfig=
             - --lease-namespace=kube-system
             - --config=/var/lib/kube-proxy/config.conf
+            - --override-config
             - --clusterset-dns-address=0.0.0.0:5353
           securityContext:
             runAsNonRoot: true

@@ -91,6 +91,9 @@ spec:
             - --init-only
             - --hostname-override=$(NODE_NAME)
             - --config=/var/lib/kube-proxy/config.conf
+            - --override-config
+            # What the kubelet gives a critical pod. Going lower takes a further capability.
+            - --oom-score-adj=-997
           env:
             - name: NODE_NAME
               valueFrom:
@@ -109,6 +112,9 @@ spec:
           args:
             - --hostname-override=$(NODE_NAME)
             - --config=/var/lib/kube-proxy/config.conf
+            - --override-config
+            # What the kubelet gives a critical pod. Going lower takes a further capability.
+            - --oom-score-adj=-997
           env:
             - name: NODE_NAME
               valueFrom:
@@ -123,11 +129,11 @@ spec:
             seccompProfile:
               type: RuntimeDefault
           livenessProbe:
-            httpGet: {path: /livez, port: 10256}
+            httpGet: {path: /livez, host: 127.0.0.1, port: 10256}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: 10256}
+            httpGet: {path: /readyz, host: 127.0.0.1, port: 10256}
             timeoutSeconds: 5
             periodSeconds: 5
           resources:

@@ -18,7 +18,7 @@ companions: true
 
 # To replace kube-proxy, portway must reach the API server while no ClusterIP works. Give one of:
 # - kube-proxy's ConfigMap in this namespace, with the keys config.conf and kubeconfig.conf as kubeadm
-#   writes them. All of kube-proxy's settings then apply, and win over the flags of the same meaning.
+#   writes them. All of kube-proxy's settings then apply, unless a value or a flag here says otherwise.
 kubeProxyConfigMap: ""
 # - the API server's own address, such as https://192.0.2.1:6443.
 apiServer: ""

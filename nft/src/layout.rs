@@ -16,6 +16,8 @@ pub struct Layout {
     pub sets: Vec<Set>,
     /// Likewise, a chain whose hook or priority changes needs a new name.
     pub chains: Vec<Chain>,
+    /// Chains that are written only if the table lacks them.
+    pub defaults: Vec<Chain>,
 }
 
 /// One part of a key or a value.

@@ -57,6 +57,12 @@ pub fn any_of(values: impl IntoIterator<Item = Expression>) -> Expression {
     ))
 }
 
+/// `first-last`
+pub fn range(first: u32, last: u32) -> Expression {
+    let range = [first, last].map(number);
+    Expression::Range(Box::new(Range { range }))
+}
+
 /// `a . b`
 pub fn concat(parts: impl Into<Vec<Expression>>) -> Expression {
     named(NamedExpression::Concat(parts.into()))
@@ -102,6 +108,11 @@ pub fn ct(key: &str) -> Expression {
 /// `ct original key`
 pub fn ct_original(key: impl Into<String>) -> Expression {
     conntrack(key.into(), Some(CTDir::Original))
+}
+
+/// `ct reply key`
+pub fn ct_reply(key: impl Into<String>) -> Expression {
+    conntrack(key.into(), Some(CTDir::Reply))
 }
 
 fn address_type(flag: FibFlag) -> Expression {
@@ -205,11 +216,10 @@ pub fn dnat(family: Family, target: Expression) -> Statement {
 
 /// `masquerade to :first-last fully-random`
 pub fn masquerade(ports: &std::ops::RangeInclusive<u16>) -> Statement {
-    let range = [*ports.start(), *ports.end()].map(|port| number(port.into()));
     Statement::Masquerade(Some(NAT {
         addr: None,
         family: None,
-        port: Some(Expression::Range(Box::new(Range { range }))),
+        port: Some(range((*ports.start()).into(), (*ports.end()).into())),
         flags: Some([NATFlag::FullyRandom].into()),
     }))
 }

@@ -79,7 +79,8 @@ impl Table {
         let sets: Vec<_> = (layout.sets.iter())
             .filter(|set| !set_names.iter().any(|name| *name == set.name))
             .collect();
-        let mut chains = Vec::new();
+        let is_missing = |chain: &&Chain| !comments.contains_key(&chain.name);
+        let mut chains: Vec<_> = layout.defaults.iter().filter(is_missing).collect();
         for chain in &layout.chains {
             if comments.get(&chain.name) != Some(&chain.fingerprints())
                 || self.drops_by_default(chain)?
@@ -183,7 +184,8 @@ impl Table {
     /// Deletes the chains and sets that the layout does not mention. Returns whether there were any.
     pub fn trim(&mut self, layout: &Layout) -> Result<bool, Error> {
         let mut chains: Vec<_> = self.comments()?.into_keys().collect();
-        chains.retain(|name| !layout.chains.iter().any(|chain| chain.name == *name));
+        let kept = || layout.chains.iter().chain(&layout.defaults);
+        chains.retain(|name| !kept().any(|chain| chain.name == *name));
         let mut sets = self.set_names()?;
         sets.retain(|name| !layout.sets.iter().any(|set| set.name == *name));
         // Rules refer to sets and chains, and sets to chains.

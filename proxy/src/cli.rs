@@ -157,13 +157,21 @@ impl Cli {
 
     /// Reads the configuration file, if any, and combines it with the flags.
     pub fn config(&self) -> Result<Config, config::Error> {
-        self.load(&self.flags)
+        match self.command {
+            // Only the proxy itself has kube-proxy's habits to keep.
+            Some(_) => self.load(&self.flags.over(Flags::default())),
+            None => self.load(&self.flags),
+        }
     }
 
     /// As [`Self::config`], with another command line's flags where this one has none.
-    pub fn config_over(&self, arguments: &[String]) -> anyhow::Result<Config> {
-        let base = Self::try_parse_from(arguments.iter().map(|it| respell(it.into())))?;
-        Ok(self.load(&self.flags.over(base.flags))?)
+    pub fn config_over(&self, base: Flags) -> Result<Config, config::Error> {
+        self.load(&self.flags.over(base))
+    }
+
+    /// The flags of another process's command line.
+    pub fn flags_of(arguments: &[String]) -> Result<Flags, clap::Error> {
+        Ok(Self::try_parse_from(arguments.iter().map(|it| respell(it.into())))?.flags)
     }
 
     fn load(&self, flags: &Flags) -> Result<Config, config::Error> {

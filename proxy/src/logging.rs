@@ -28,6 +28,8 @@ pub fn init(logging: &Logging, quiet: bool) {
     };
     let filter = Targets::new()
         .with_target("portway", ours)
+        // It repeats each failed request, without saying what that was for.
+        .with_target("kube_client::client::builder", LevelFilter::OFF)
         .with_default(libraries);
     let output = tracing_subscriber::fmt::layer()
         .with_ansi(false)

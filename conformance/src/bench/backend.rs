@@ -1,6 +1,6 @@
 //! One server that plays every endpoint: it answers a connection with the address it was sent to.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpListener, UdpSocket};
 use std::sync::Arc;
@@ -16,12 +16,15 @@ use crate::net::Host;
 
 pub const ADDRESSES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 128, 0, 0), 10);
 pub const PORT: u16 = 8080;
+/// Answers any request with 200.
+pub const HTTP_PORT: u16 = 8081;
 /// The one endpoint that also answers datagrams.
 pub const FIRST: u32 = 1;
 
 /// It stops when dropped.
 pub struct Backend {
     listener: Arc<TcpListener>,
+    web: Arc<TcpListener>,
     datagrams: Arc<UdpSocket>,
     floods: Arc<AtomicBool>,
 }
@@ -30,12 +33,19 @@ impl Backend {
     pub fn start(host: &Host) -> Result<Self> {
         let range = ADDRESSES.to_string();
         host.run(&["ip", "route", "add", "local", &range, "dev", "lo"])?;
+        let listen = |port| {
+            let listener = host.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))?;
+            SockRef::from(&listener).listen(4096)?;
+            anyhow::Ok(Arc::new(listener))
+        };
         let backend = Self {
-            listener: Arc::new(host.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)))?),
+            listener: listen(PORT)?,
+            web: listen(HTTP_PORT)?,
             datagrams: Arc::new(host.enter(|| UdpSocket::bind((endpoint_ip(FIRST), PORT)))?),
             floods: Arc::default(),
         };
-        SockRef::from(&*backend.listener).listen(4096)?;
+        let web = backend.web.clone();
+        thread::spawn(move || answer_requests(&web));
         let (listener, floods) = (backend.listener.clone(), backend.floods.clone());
         thread::spawn(move || answer_connections(&listener, &floods));
         let socket = backend.datagrams.clone();
@@ -66,10 +76,19 @@ fn answer_connections(listener: &TcpListener, floods: &AtomicBool) {
     }
 }
 
+fn answer_requests(listener: &TcpListener) {
+    while let Ok((mut stream, _)) = listener.accept() {
+        if let Ok(1..) = stream.read(&mut [0; 1024]) {
+            let _ = stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n");
+        }
+    }
+}
+
 impl Drop for Backend {
     fn drop(&mut self) {
         // This wakes the threads, although the datagram socket reports an error.
         let _ = SockRef::from(&*self.listener).shutdown(Shutdown::Both);
+        let _ = SockRef::from(&*self.web).shutdown(Shutdown::Both);
         let _ = SockRef::from(&*self.datagrams).shutdown(Shutdown::Both);
     }
 }

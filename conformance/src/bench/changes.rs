@@ -1,6 +1,7 @@
 //! Changes, each timed from the API server's reply to the first answer of a new endpoint.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::dataset::{self, Name, Slice, endpoint_ip};
+use super::dataset::{self, Dataset, Name, Slice, endpoint_ip};
 use super::probe::{self, ANY};
 use super::results::Figure;
 use super::session::{Budget, Samples, Session};
@@ -95,47 +96,70 @@ pub fn stream(session: &Session) -> Result<Samples> {
     Ok(samples)
 }
 
+/// A Service with thousands of remote endpoints, and room for one more. It goes when dropped.
+pub struct Wide<'a> {
+    pub name: Name,
+    dataset: &'a Dataset,
+    remote: Range<u32>,
+    slices: Range<u32>,
+}
+
+impl<'a> Wide<'a> {
+    pub fn create(session: &Session<'a>) -> Result<Self> {
+        let (dataset, size) = (session.dataset, session.options.wide);
+        let wide = Self {
+            name: Name::new("default", "wide"),
+            dataset,
+            remote: dataset.fresh(size - 1)?,
+            slices: 0..size.div_ceil(SLICE_SIZE),
+        };
+        (wide.slices.clone()).try_for_each(|number| dataset.create_slice(&wide.slice(number)))?;
+        let ip = SERVICE_CIDR.nth(20).v4;
+        let spec = dataset::spec(Some(WIDE_NODE_PORT)) + r#","externalTrafficPolicy":"Local""#;
+        dataset.create_service(&wide.name, ip, &spec)?;
+        let target = probe::tcp(SocketAddr::new(ip, dataset::PORT));
+        (session.prober()).first_answer(&session.rig.pod, target, ANY, Instant::now())?;
+        Ok(wide)
+    }
+
+    fn slice(&self, number: u32) -> Slice<'_> {
+        let first = self.remote.start + number * SLICE_SIZE;
+        let endpoints = first..self.remote.end.min(first + SLICE_SIZE);
+        let mut slice = Slice::new(&self.name).with(endpoints, |_| false);
+        slice.number = number;
+        slice
+    }
+}
+
+impl Drop for Wide<'_> {
+    fn drop(&mut self) {
+        let _ = self.dataset.delete_service(&self.name);
+        for number in self.slices.clone() {
+            let _ = self.dataset.delete_slice(&self.slice(number));
+        }
+    }
+}
+
 /// One endpoint among thousands is replaced, again and again without a pause.
 ///
 /// A connection to the ClusterIP would seldom meet the new one. It is therefore the Service's only
 /// local endpoint, and is timed through a NodePort with the traffic policy Local.
 pub fn wide(session: &Session) -> Result<Samples> {
-    let (dataset, name) = (session.dataset, Name::new("default", "wide"));
-    let remote = dataset.fresh(session.options.wide - 1)?;
-    let slice = |number: u32| {
-        let first = remote.start + number * SLICE_SIZE;
-        let mut slice =
-            Slice::new(&name).with(first..remote.end.min(first + SLICE_SIZE), |_| false);
-        slice.number = number;
-        slice
-    };
-    let slices = 0..session.options.wide.div_ceil(SLICE_SIZE);
+    let (dataset, wide) = (session.dataset, Wide::create(session)?);
     let change = || {
         let local = dataset.fresh(1)?;
-        dataset.replace_slice(&slice(slices.end - 1).with(local.clone(), |_| true))?;
+        let last = wide.slice(wide.slices.end - 1);
+        dataset.replace_slice(&last.with(local.clone(), |_| true))?;
         let target = probe::tcp(SocketAddr::new(Node::A.ips().v4, WIDE_NODE_PORT));
         let (client, first) = (&session.rig.outside, endpoint_ip(local.start));
         (session.prober()).first_answer(client, target, first, Instant::now())
     };
-
-    (slices.clone()).try_for_each(|number| dataset.create_slice(&slice(number)))?;
-    let ip = SERVICE_CIDR.nth(20).v4;
-    let spec = dataset::spec(Some(WIDE_NODE_PORT)) + r#","externalTrafficPolicy":"Local""#;
-    dataset.create_service(&name, ip, &spec)?;
-    let measure = || {
-        let target = probe::tcp(SocketAddr::new(ip, dataset::PORT));
-        (session.prober()).first_answer(&session.rig.pod, target, ANY, Instant::now())?;
-        change()?;
-        session.await_rest()?;
-        let mut budget = Budget::new(5 * session.options.changes, session.options.budget);
-        let mut samples = Vec::new();
-        while budget.allows_another() {
-            samples.push((Figure::WideChange, change()?.as_secs_f64()));
-        }
-        Ok(samples)
-    };
-    let samples = measure();
-    dataset.delete_service(&name)?;
-    (slices.clone()).try_for_each(|number| dataset.delete_slice(&slice(number)))?;
-    samples
+    change()?;
+    session.await_rest()?;
+    let mut budget = Budget::new(5 * session.options.changes, session.options.budget);
+    let mut samples = Vec::new();
+    while budget.allows_another() {
+        samples.push((Figure::WideChange, change()?.as_secs_f64()));
+    }
+    Ok(samples)
 }

@@ -224,6 +224,13 @@ impl Dataset {
         Ok(())
     }
 
+    pub fn patch_service(&self, name: &Name, patch: serde_json::Value) -> Result<()> {
+        let patch = kube::api::Patch::Merge(patch);
+        let request = (name.services()).patch(&name.name, &Default::default(), &patch)?;
+        block_on(self.client.request_text(request))?;
+        Ok(())
+    }
+
     pub fn delete_service(&self, name: &Name) -> Result<()> {
         let request = name.services().delete(&name.name, &Default::default())?;
         block_on(self.client.request_text(request))?;

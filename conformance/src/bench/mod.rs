@@ -12,6 +12,7 @@ mod dataset;
 mod loader;
 mod options;
 mod probe;
+mod probing;
 mod report;
 mod results;
 mod rig;

@@ -23,6 +23,8 @@ pub enum Part {
     Wide,
     /// A steady stream of changes (portway, not under emulation)
     Stream,
+    /// CPU for probing every endpoint of the large Service (portway, not under emulation)
+    Probes,
     /// Connection set-up time and throughput, at each size of --connect-at
     Connect,
 }
@@ -133,7 +135,8 @@ impl Options {
             match part {
                 _ if !wanted(&self.parts, &part) => {}
                 Part::Scale | Part::Wide | Part::Stream if !everywhere => {}
-                Part::Stream if emulated => {}
+                Part::Probes if !proxy.is_portway() => {}
+                Part::Stream | Part::Probes if emulated => {}
                 Part::Scale => found.extend(
                     scale
                         .iter()

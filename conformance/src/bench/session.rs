@@ -11,7 +11,7 @@ use super::options::{Options, Part, Plan};
 use super::probe::{self, ANY, Over, Prober};
 use super::results::{Figure, Key, Results, Series};
 use super::rig::Rig;
-use super::{Lab, changes, connections, loader, usage};
+use super::{Lab, changes, connections, loader, probing, usage};
 use crate::net::Host;
 use crate::traffic::Target;
 use crate::wait::in_parallel;
@@ -85,12 +85,13 @@ pub fn run(
     }
 
     type Measure = fn(&Session) -> Result<Samples>;
-    let parts: [(Part, Figure, Measure); 5] = [
+    let parts: [(Part, Figure, Measure); 6] = [
         (Part::Idle, Figure::IdleCpu, idle),
         (Part::Connect, Figure::ConnectDirect, connections::measure),
         (Part::Change, Figure::Change, changes::single),
         (Part::Stream, Figure::StreamChange, changes::stream),
         (Part::Wide, Figure::WideChange, changes::wide),
+        (Part::Probes, Figure::TcpProbeCpu, probing::measure),
     ];
     for (part, main, measure) in parts {
         if plan.parts.contains(&part) && !record(main, measure(&session))? {

@@ -19,6 +19,14 @@ const CREATED: &str = "2099-01-01T00:00:00Z";
 const SERVICE_FIELDS: &str = r#"{"f:metadata":{"f:labels":{".":{},"f:app":{}}},"f:spec":{"f:clusterIP":{},"f:internalTrafficPolicy":{},"f:ports":{".":{},"k:{\"port\":80,\"protocol\":\"TCP\"}":{".":{},"f:name":{},"f:port":{},"f:protocol":{},"f:targetPort":{}}},"f:selector":{},"f:sessionAffinity":{},"f:type":{}}}"#;
 const SLICE_FIELDS: &str = r#"{"f:addressType":{},"f:endpoints":{},"f:metadata":{"f:labels":{".":{},"f:kubernetes.io/service-name":{}}},"f:ports":{}}"#;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Slice,
+    /// The record of a ClusterIP.
+    Address,
+    Service,
+}
+
 /// Stores these Services' slices, and the Services themselves from `first_new` on. Returns once the
 /// API server's cache has them all.
 pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> Result<()> {
@@ -26,12 +34,16 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
     let etcd = block_on(async { kube::Client::try_from(config) })?;
     let new = first_new..services.end;
     // Addresses first, or the API server would set about repairing the Services.
-    for (kind, services) in [(1, new.clone()), (2, new), (0, services)] {
+    for (kind, services) in [
+        (Kind::Address, new.clone()),
+        (Kind::Service, new),
+        (Kind::Slice, services),
+    ] {
         let mut last = None;
         for batch in Vec::from_iter(services).chunks(PUTS_PER_WRITE) {
             let puts: Vec<_> = (batch.iter())
                 .map(|&service| {
-                    let (key, value) = objects(service, shape)[kind].clone();
+                    let (key, value) = object(kind, service, shape);
                     last = Some(key.clone());
                     let [key, value] =
                         [format!("{PREFIX}/{key}"), value].map(|it| ByteString(it.into()));
@@ -45,11 +57,11 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
         let Some(last) = last else { continue };
         let Name { namespace, name } = Name::of(shape.services - 1);
         let path = match kind {
-            0 => {
+            Kind::Slice => {
                 format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices/{name}-0")
             }
-            1 => format!("/apis/networking.k8s.io/v1/{last}"),
-            _ => format!("/api/v1/namespaces/{namespace}/services/{name}"),
+            Kind::Address => format!("/apis/networking.k8s.io/v1/{last}"),
+            Kind::Service => format!("/api/v1/namespaces/{namespace}/services/{name}"),
         };
         eventually(|| {
             let request =
@@ -57,7 +69,7 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
             let text = block_on(async { api.client().request_text(request).await })?;
             let endpoints = text.matches("targetRef").count();
             ensure!(
-                kind != 0 || endpoints == shape.endpoints as usize,
+                kind != Kind::Slice || endpoints == shape.endpoints as usize,
                 "the cache has {text}"
             );
             Ok(())
@@ -66,8 +78,8 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
     Ok(())
 }
 
-/// The key and value of a Service's slice, of the record of its ClusterIP, and of itself.
-fn objects(service: u32, shape: Shape) -> [(String, String); 3] {
+/// The key and value of one of a Service's objects.
+fn object(kind: Kind, service: u32, shape: Shape) -> (String, String) {
     let (id, ip) = (Name::of(service), cluster_ip(service).ip());
     let Name { namespace, name } = &id;
     let stamp = |kind: u8| {
@@ -81,24 +93,27 @@ fn objects(service: u32, shape: Shape) -> [(String, String); 3] {
             stamp(kind)
         )
     };
-    let slice = loaded_slice(&id, service, shape).text();
-    let slice = slice.replacen(
-        r#""metadata":{"#,
-        &metadata(1, "discovery.k8s.io/v1", SLICE_FIELDS),
-        1,
-    );
-    let address = format!(
-        r#"{{"apiVersion":"networking.k8s.io/v1","kind":"IPAddress","metadata":{{"name":"{ip}",{},"labels":{{"ipaddress.kubernetes.io/ip-family":"IPv4","ipaddress.kubernetes.io/managed-by":"ipallocator.k8s.io"}}}},"spec":{{"parentRef":{{"group":"","resource":"services","namespace":"{namespace}","name":"{name}"}}}}}}"#,
-        stamp(2)
-    );
-    let object = format!(
-        r#"{{"apiVersion":"v1","kind":"Service",{}"name":"{name}","labels":{{"app":"{name}"}}}},"spec":{{"clusterIP":"{ip}","clusterIPs":["{ip}"],"ipFamilies":["IPv4"],"ipFamilyPolicy":"SingleStack","selector":{{"app":"{name}"}},{}}}}}"#,
-        metadata(3, "v1", SERVICE_FIELDS),
-        spec(node_port(service))
-    );
-    [
-        (format!("endpointslices/{namespace}/{name}-0"), slice),
-        (format!("ipaddresses/{ip}"), address),
-        (format!("services/specs/{namespace}/{name}"), object),
-    ]
+    let slice = || {
+        let stored = metadata(1, "discovery.k8s.io/v1", SLICE_FIELDS);
+        let text = loaded_slice(&id, service, shape).text();
+        text.replacen(r#""metadata":{"#, &stored, 1)
+    };
+    let address = || {
+        format!(
+            r#"{{"apiVersion":"networking.k8s.io/v1","kind":"IPAddress","metadata":{{"name":"{ip}",{},"labels":{{"ipaddress.kubernetes.io/ip-family":"IPv4","ipaddress.kubernetes.io/managed-by":"ipallocator.k8s.io"}}}},"spec":{{"parentRef":{{"group":"","resource":"services","namespace":"{namespace}","name":"{name}"}}}}}}"#,
+            stamp(2)
+        )
+    };
+    let object = || {
+        format!(
+            r#"{{"apiVersion":"v1","kind":"Service",{}"name":"{name}","labels":{{"app":"{name}"}}}},"spec":{{"clusterIP":"{ip}","clusterIPs":["{ip}"],"ipFamilies":["IPv4"],"ipFamilyPolicy":"SingleStack","selector":{{"app":"{name}"}},{}}}}}"#,
+            metadata(3, "v1", SERVICE_FIELDS),
+            spec(node_port(service))
+        )
+    };
+    match kind {
+        Kind::Slice => (format!("endpointslices/{namespace}/{name}-0"), slice()),
+        Kind::Address => (format!("ipaddresses/{ip}"), address()),
+        Kind::Service => (format!("services/specs/{namespace}/{name}"), object()),
+    }
 }

@@ -155,6 +155,11 @@ impl Subject<'_> {
                 "under 0.5%".to_owned(),
                 Some(median < 0.5),
             )),
+            (Figure::TcpProbeCpu | Figure::HttpProbeCpu, _) => Some((
+                figure.show(median),
+                "under 10%".to_owned(),
+                Some(median < 10.0),
+            )),
             (Figure::FirstKubernetes | Figure::FirstDns, _) => {
                 let all = Key {
                     figure: Figure::ColdStart,

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::pod::Sandbox;
 use super::{items, text};
-use crate::net::SERVICE_CIDR;
+use crate::net::{Host, SERVICE_CIDR};
 use crate::process::Process;
 use crate::world::World;
 
@@ -60,6 +60,14 @@ impl Container {
             process: world.spawn_command(&sandbox.host, &name, &mut run)?,
             bundle,
         })
+    }
+
+    /// As `kubectl exec` does. Returns all that was printed, whatever the exit status.
+    pub fn exec(&self, host: &Host, words: &[&str]) -> Result<String> {
+        let mut command = crun(&self.bundle);
+        command.args(["exec", "container"]).args(words);
+        let output = host.enter(|| command.output())?;
+        Ok(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into())
     }
 }
 

@@ -7,7 +7,7 @@ mod pod;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use kube::core::Request;
 use serde_json::{Value, json};
 
@@ -82,6 +82,14 @@ impl<'a> Kubelet<'a> {
             Ok(pods)
         })?;
         self.reconcile(&pods)
+    }
+
+    /// Runs a line of plain words in the first Pod whose name begins so.
+    pub fn exec(&self, name: &str, line: &str) -> Result<String> {
+        match self.running.iter().find(|(key, _)| key.starts_with(name)) {
+            Some((_, Workload::Ours(pod))) => pod.exec(&Vec::from_iter(line.split(' '))),
+            _ => bail!("no Pod {name} runs"),
+        }
     }
 
     /// Binds new Pods, since the DaemonSet controller evicts no other, and lets deleted ones go.

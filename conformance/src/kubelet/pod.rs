@@ -144,11 +144,16 @@ impl Pod {
             if let Some(get) = self.specs[0][probe].get("httpGet") {
                 let port = get["port"].as_u64().context("no port")?.try_into()?;
                 let (kubelet, ip) = (world.node(self.sandbox.node), self.sandbox.host.ips.v4);
+                let ip = get["host"].as_str().map_or(Ok(ip), str::parse)?;
                 let status = kubelet.http_get((ip, port), text(&get["path"]))?.status;
                 ensure!(status == 200, "the {probe} of {name} gets {status}");
             }
         }
         Ok(())
+    }
+
+    pub fn exec(&self, words: &[&str]) -> Result<String> {
+        self.current.exec(&self.sandbox.host, words)
     }
 
     /// Sends SIGTERM, unless the Pod asks for next to no grace. Dropping it then kills the rest.

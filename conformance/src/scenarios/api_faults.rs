@@ -4,12 +4,14 @@ use std::fs;
 
 use super::prelude::*;
 use crate::lab::control_plane::kubeconfig;
+use crate::traffic::{Meddler, Mischief};
 use crate::wait::patience;
 
 pub fn scenarios() -> Vec<Scenario> {
     [
         scenario(a_frozen_server_is_noticed_and_a_new_token_is_read),
         scenario(nothing_is_pruned_while_the_slices_are_late),
+        scenario(an_expired_watch_a_broken_list_and_a_garbled_object_stop_nothing),
     ]
     .map(|it| it.own_world().portway_only().whatever_the_path())
     .into()
@@ -87,6 +89,49 @@ fn nothing_is_pruned_while_the_slices_are_late(t: &Case) -> Result<()> {
     account(t, "partial", &["services", "nodes", "endpointslices"])?;
     second.is_ready()?;
     client.cannot_reach(&deleted.cluster_ip(80).tcp())?;
+    load.lost_nothing().map(drop)
+}
+
+fn an_expired_watch_a_broken_list_and_a_garbled_object_stop_nothing(t: &Case) -> Result<()> {
+    let address = (World::api_ips().v4, 8080).into();
+    let meddler = Meddler::start(&t.gateway, address, &t.api)?;
+    let master = format!("--master=http://{address}");
+    let proxy = t.proxy(A).without("--kubeconfig").flags(&[&master]);
+    let proxy = proxy.start()?;
+    let (client, old, new) = (t.pod(A)?, t.backend(B, "old")?, t.backend(B, "new")?);
+    let service = |name| t.service(name).named_port("", Tcp, 80).backed_by(&[&old]);
+    // In the order of a list, so that the last is in the part that gets lost.
+    let (deleted, odd, web) = (service("deleted")?, service("odd")?, service("web")?);
+    let fronts = web.cluster_ip(80).and(&odd.cluster_ip(80));
+    client.reaches(&fronts.and(&deleted.cluster_ip(80)), &[&old])?;
+    let load = client.load(&fronts)?;
+
+    meddler.set(Mischief {
+        garbled: Some("odd"),
+        ..Mischief::default()
+    });
+    odd.edit().annotate("enabled", true).apply()?;
+    proxy.logs(&["cannot read Service", "odd", "last good state"])?;
+    web.endpoints(&[&new])?;
+    client.reaches(&web.cluster_ip(80), &[&new])?;
+
+    meddler.set(Mischief {
+        expired_watches: true,
+        short_lists: true,
+        garbled: None,
+    });
+    meddler.hang_up();
+    for kind in ["services", "endpointslices"] {
+        proxy.logs(&[&format!("watch of {kind} has expired")])?;
+        proxy.logs(&[&format!("cannot watch {kind}"), "broke off"])?;
+    }
+    deleted.delete()?;
+    web.endpoints(&[&old])?;
+    client.still_reaches(&deleted.cluster_ip(80), &[&old])?;
+
+    meddler.set(Mischief::default());
+    client.reaches(&web.cluster_ip(80), &[&old])?;
+    client.cannot_reach(&deleted.cluster_ip(80))?;
     load.lost_nothing().map(drop)
 }
 

@@ -151,7 +151,15 @@ fn max_connections_counts_only_open_ones(t: &Case) -> Result<()> {
     // The place that one of them leaves is the only one.
     open.pop();
     let freed = if holders[3] == a.name { &a } else { &b };
-    client.open(&front).with_context(table)?.still_reach(freed)
+    let last = client.open(&front).with_context(table)?;
+    last.still_reach(freed)?;
+
+    // Without the limit, a backend that was full is back.
+    drop(last);
+    client.reaches(&front, &[freed])?;
+    throughout(Duration::from_secs(1), || client.reaches(&front, &[freed]))?;
+    one_port(t, "web").apply()?;
+    client.reaches(&front, &[&a, &b]).map(drop)
 }
 
 fn what_needs_ipvs_falls_back_with_an_event_without_it(t: &Case) -> Result<()> {

@@ -7,6 +7,7 @@ use super::prelude::*;
 use crate::world::{has_line, items};
 
 const PROBLEM: i32 = 3;
+const IPTABLES: [&str; 3] = ["iptables", "ip6tables", "iptables-legacy"];
 
 const FIREWALL: &str = "table inet host {
     chain input { type filter hook input priority 0; ct state established accept; iif lo accept; meta l4proto ipv6-icmp accept; reject; }
@@ -55,12 +56,21 @@ fn its_remedies_mend_a_broken_node(t: &Case) -> Result<()> {
         ("net.ipv4.ip_forward", "0"),
         ("net.ipv6.conf.all.forwarding", "0"),
         ("net.bridge.bridge-nf-call-iptables", "0"),
+        ("net.bridge.bridge-nf-call-ip6tables", "0"),
         ("net.ipv4.ip_local_port_range", "20000 60999"),
     ];
-    sysctls.extend(t.kind.uses_ipvs().then_some(("net.ipv4.vs.conntrack", "0")));
+    if t.kind.uses_ipvs() {
+        sysctls.extend([
+            ("net.ipv4.vs.conntrack", "0"),
+            ("net.ipv4.vs.expire_nodest_conn", "0"),
+            ("net.ipv4.vs.expire_quiescent_template", "0"),
+        ]);
+    }
     node.sysctls(&sysctls)?;
     node.run(&["nft", "-f", &t.write("firewall.nft", FIREWALL)?])?;
-    node.run(&["iptables", "-P", "FORWARD", "DROP"])?;
+    for program in IPTABLES {
+        node.run(&[program, "-w", "-P", "FORWARD", "DROP"])?;
+    }
     client.cannot_reach(&front)?;
 
     let (text, report) = complaints(node, "", "", PROBLEM)?;
@@ -75,7 +85,9 @@ fn its_remedies_mend_a_broken_node(t: &Case) -> Result<()> {
         &text,
         &["warn firewall chain forward of table inet host drops"],
     )?;
-    has_line(&text, &["warn firewall iptables chain FORWARD drops"])?;
+    for program in IPTABLES {
+        has_line(&text, &[&format!("warn firewall {program} chain FORWARD")])?;
+    }
 
     // The others' remedies would change the whole machine.
     let is_local = |it: &&Value| {
@@ -91,7 +103,7 @@ fn its_remedies_mend_a_broken_node(t: &Case) -> Result<()> {
     {
         match (command.strip_prefix("sysctl -w ")).and_then(|it| it.split_once('=')) {
             Some(setting) => node.sysctls(&[setting])?,
-            None if command.starts_with("nft ") || command.starts_with("iptables ") => {
+            None if command.starts_with("nft ") || command.contains("tables") => {
                 script += &format!("{command}\n");
             }
             None => bail!("an unexpected remedy: {command}"),
@@ -130,15 +142,19 @@ fn it_finds_what_the_proxy_lacks(t: &Case) -> Result<()> {
     has_line(&text, &["fail capabilities", "NET_ADMIN"])?;
     has_line(&text, &["fail nft", "0.9.8 is too old"])?;
     has_line(&text, &["warn kernel", "older than 5.9"])?;
-    has_line(
-        &text,
-        &[
-            "fail permissions",
-            "list or watch endpointslices",
-            "ClusterRole",
-        ],
-    )?;
-    has_line(&text, &["warn permissions", "create events"])?;
+    for resource in ["services", "nodes", "endpointslices"] {
+        let denied = format!("list or watch {resource},");
+        has_line(&text, &["fail permissions", &denied, "ClusterRole"])?;
+    }
+    for resource in ["cidrs", "imports", "definitions", "create events"] {
+        has_line(&text, &["warn permissions", resource])?;
+    }
+
+    let mute = with_nft("mute", "")?;
+    let (text, _) = complaints(node, &mute, "--kubeconfig=/nowhere", PROBLEM)?;
+    has_line(&text, &["fail nft", "does not tell"])?;
+    has_line(&text, &["fail API server", "/nowhere"])?;
+    has_line(&text, &["skip firewall"])?;
 
     let script = r#"case "$*" in --version) echo nftables v1.1.0 ;; *masquerade*) exit 1 ;; esac"#;
     let flags = format!(

@@ -118,12 +118,19 @@ fn the_deadline_ends_the_flows_of_a_removed_backend_on_every_front(t: &Case) -> 
 fn the_deadline_spares_a_backend_that_is_still_listed(t: &Case) -> Result<()> {
     t.proxy(A).flags(&["--drain-timeout=1s"]).start()?;
     let (client, old, new) = (t.pod(A)?, t.backend(B, "old")?, t.backend(B, "new")?);
-    let [listed, gone] = ["listed", "gone"].map(|name| {
+    let [listed, gone, emptied] = ["listed", "gone", "emptied"].map(|name| {
         t.service(name)
             .named_port("http", Tcp, 80)
             .backed_by(&[&old])
     });
-    let (listed, gone) = (listed?, gone?);
+    let (listed, gone, emptied) = (listed?, gone?, emptied?);
+    // The last backend leaves in two steps, as a pod does.
+    let last = client.open(&emptied.cluster_ip(80))?;
+    emptied.endpoints(&[&old.not_ready()])?;
+    client.is_refused(&emptied.cluster_ip(80))?;
+    emptied.endpoints(&[])?;
+    last.end()?;
+
     let (spared, doomed) = (
         client.open(&listed.cluster_ip(80))?,
         client.open(&gone.cluster_ip(80))?,

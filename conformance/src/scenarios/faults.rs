@@ -4,12 +4,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::{env, fs, thread};
 
 use super::prelude::*;
+use crate::world::has_line;
 
 pub fn scenarios() -> Vec<Scenario> {
     [
         scenario(kills_fail_no_connection_and_leave_no_trace),
         scenario(what_another_program_removes_is_put_back),
         scenario(a_hanging_nft_holds_up_only_what_needs_it),
+        scenario(a_write_that_the_kernel_refuses_holds_up_only_its_service),
     ]
     .map(|it| it.own_world().portway_only())
     .into()
@@ -196,10 +198,15 @@ fn what_another_program_removes_is_put_back(t: &Case) -> Result<()> {
         })
         .and_then(|()| client.reaches(&fronts, &[&b]))
         .with_context(|| format!("after {mishap}"))?;
-        // No packet needs the link. What the others cost depends on the machine's speed.
-        if mishap.contains("link") {
-            load.lost_nothing()?;
-        }
+        // No packet needs the link. What the others cost depends on the machine's speed, but a
+        // client that is turned away in the meantime must be the worst of it.
+        let (answers, failures) = load.finish()?;
+        ensure!(
+            failures.is_empty() || !mishap.contains("link"),
+            "after {mishap}: {failures:?}"
+        );
+        ensure!(answers.of(&b).0.len() == answers.0.len(), "{answers:?}");
+        client.still_reaches(&fronts, &[&b])?;
     }
     eventually(|| {
         (programmed(t)? == before)
@@ -259,5 +266,40 @@ fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
     fs::remove_file(&hold)?;
     client.reaches(&needy.cluster_ip(80), &[&old, &new])?;
     livez(200)?;
+    load.lost_nothing().map(drop)
+}
+
+/// Our set of masqueraded backends is already there, with room for only one.
+fn a_write_that_the_kernel_refuses_holds_up_only_its_service(t: &Case) -> Result<()> {
+    let key = "ipv4_addr . inet_proto . inet_service . ipv4_addr . inet_service";
+    let set = format!("set masquerade_backends4 {{ type {key}; size 1; }}");
+    let node = t.node(A);
+    node.run(&["nft", &format!("table inet portway {{ {set}; }}")])?;
+    let proxy = t.proxy(A).start()?;
+    let (client, old, new) = (t.pod(A)?, t.backend(B, "old")?, t.backend(B, "new")?);
+    let servers = [t.outside()?.serve("1", 80)?, t.outside()?.serve("2", 80)?];
+    let service = |name| t.service(name).single_stack("IPv4").named_port("", Tcp, 80);
+    let listing = |name, server: &Backend| {
+        let spec = service(name).annotate("backends", server.host.ips.v4);
+        spec.apply()
+    };
+    let (plain, first) = (
+        service("plain").backed_by(&[&old])?,
+        listing("first", &servers[0])?,
+    );
+    client.reaches(&first.cluster_ip(80), &[&servers[0]])?;
+    client.reaches(&plain.cluster_ip(80), &[&old])?;
+    let load = client.load(&plain.cluster_ip(80))?;
+
+    let second = listing("second", &servers[1])?;
+    proxy.logs(&["will be retried", &second.cluster_ips()[0].to_string()])?;
+    plain.endpoints(&[&new])?;
+    client.reaches(&plain.cluster_ip(80), &[&new])?;
+    let livez = node.http_get((Pair::LOOPBACK.v4, 10256), "/livez")?;
+    ensure!(livez.status == 200, "one Service made {livez:?}");
+    has_line(&node.portway("doctor", 3)?, &["a kernel operation fails"])?;
+
+    first.delete()?;
+    client.reaches(&second.cluster_ip(80), &[&servers[1]])?;
     load.lost_nothing().map(drop)
 }

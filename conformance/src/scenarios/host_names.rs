@@ -53,7 +53,19 @@ fn a_name_is_followed_guarded_and_outlasts_its_server(t: &Case) -> Result<()> {
     client.still_reaches(&front, &[&new])?;
     dns.kill();
     proxy.stop()?;
-    start()?.is_ready()?;
+    let proxy = start()?;
+    proxy.is_ready()?;
     client.still_reaches(&front, &[&new])?;
+
+    // A name that never resolves keeps nothing of another's alive.
+    proxy.stop()?;
+    db.edit()
+        .annotate("backends", "db.example.test:5433, typo.example.test:5433")
+        .apply()?;
+    publish(&[&new, &pod])?;
+    let _dns = t.coredns(&server, &corefile)?;
+    start()?.logs(&["(from db.example.test) is skipped"])?;
+    publish(&[&old])?;
+    client.reaches(&front, &[&old])?;
     load.lost_nothing().map(drop)
 }

@@ -7,6 +7,7 @@ use crate::cluster::parse_yaml;
 use crate::kubelet::Kubelet;
 use crate::lab::control_plane::ADMIN_TOKEN;
 use crate::process::Process;
+use crate::world::has_line;
 
 const LABEL: &str = "portway.dev/replace-kube-proxy";
 const BESIDE: [&str; 2] = ["kube-proxy", "portway-companion"];
@@ -53,6 +54,9 @@ fn a_label_swaps_the_proxy_and_the_hand_back_leaves_nothing(t: &Case) -> Result<
     kubelet.runs(&BESIDE, &on_b)?;
     client.reaches(&claimed.cluster_ip(80), &[&moved])?;
     follows_a_change()?;
+    // On the node, the companion's file is not there, and its role must be found all the same.
+    let report = t.node(A).output(&["portway", "doctor"])?.stdout;
+    has_line(&report, &["ok", "kube-proxy", "beside portway"])?;
     // For the image's own iptables to remove. A real kube-proxy takes minutes to write them in the guest.
     let leftovers = t.write("leftovers", LEGACY_CHAINS)?;
     t.node(A).run(&["iptables-legacy-restore", &leftovers])?;
@@ -69,6 +73,7 @@ fn a_label_swaps_the_proxy_and_the_hand_back_leaves_nothing(t: &Case) -> Result<
     client.reaches(&claimed.cluster_ip(80), &[&moved])?;
     // What follows has a gap: kube-proxy's nftables mode flushes IPVS as it starts.
     load.lost_nothing()?;
+    answers_questions(t, &kubelet)?;
 
     admin.sh(&format!("kubectl label node node-a {LABEL}-"))?;
     kubelet.runs(&BESIDE, &on_b)?;
@@ -83,6 +88,30 @@ fn a_label_swaps_the_proxy_and_the_hand_back_leaves_nothing(t: &Case) -> Result<
     claimed.endpoints(&[&second])?;
     client.reaches(&claimed.cluster_ip(80), &[&second])?;
     holds_nothing_of_portway(t)
+}
+
+/// The commands of `docs/troubleshooting.md`, in the pod of a proxy that has kube-proxy's file.
+fn answers_questions(t: &Case, kubelet: &Kubelet) -> Result<()> {
+    let pods = t.api.list("v1", "Pod", "kube-system")?;
+    let is_replacing =
+        |pod: &&Value| pod["metadata"]["labels"]["app.kubernetes.io/name"] == "portway";
+    let pod = pods.iter().find(is_replacing).context("no portway")?;
+    let name = pod["metadata"]["name"].as_str().context("no name")?;
+    let ask = |line: &str, words: &[&str]| has_line(&kubelet.exec(name, line)?, words);
+    ask("portway status", &["plain"])?;
+    ask(
+        &format!("portway explain {}/plain", t.namespace),
+        &["agrees"],
+    )?;
+    ask("portway plan --diff", &["agrees"])?;
+    ask("portway plan --diff --masquerade-all", &["masquerade pods"])?;
+    ask("portway doctor", &["permissions", "has all"])?;
+    t.node(A)
+        .run(&["iptables-legacy", "-P", "FORWARD", "DROP"])?;
+    let found = ask("portway doctor", &["iptables-legacy chain FORWARD drops"]);
+    t.node(A)
+        .run(&["iptables-legacy", "-P", "FORWARD", "ACCEPT"])?;
+    found
 }
 
 fn the_chart_starts_a_cluster_that_has_no_kube_proxy(t: &Case) -> Result<()> {

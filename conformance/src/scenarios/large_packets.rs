@@ -7,10 +7,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(streams_pass_on_every_front),
         scenario(fragmented_ipv4_datagrams_pass_on_every_front),
         scenario(fragmented_ipv6_datagrams_pass_on_every_front),
-        scenario(ipv6_packets_that_the_node_or_its_pods_must_fragment_pass)
-            .differs("IPVS sees them whole, before fragmenting or after br_netfilter has joined them, and finds them too big"),
         scenario(requests_pass_a_narrow_path_to_the_backend),
-        scenario(sctp_passes_a_narrow_path).ipvs_only().differs("over IPv6 as above; over IPv4 an association is sometimes reset"),
         scenario(replies_pass_a_narrow_path_to_the_client),
         scenario(a_vxlan_overlay_carries_them_with_one_translation).own_world(),
         scenario(a_segment_outside_the_window_does_not_break_a_stream),
@@ -25,7 +22,6 @@ const STREAM: usize = 40_000;
 fn streams_pass_on_every_front(t: &Case) -> Result<()> {
     on_every_path(t, |client, front| {
         carries(
-            t,
             client,
             &front.filter(|target| target.protocol != Udp),
             STREAM,
@@ -35,24 +31,14 @@ fn streams_pass_on_every_front(t: &Case) -> Result<()> {
 
 fn fragmented_ipv4_datagrams_pass_on_every_front(t: &Case) -> Result<()> {
     on_every_path(t, |client, front| {
-        carries(t, client, &front.udp().v4(), FRAGMENTED_DATAGRAM)
+        carries(client, &front.udp().v4(), FRAGMENTED_DATAGRAM)
     })
 }
 
 fn fragmented_ipv6_datagrams_pass_on_every_front(t: &Case) -> Result<()> {
     on_every_path(t, |client, front| {
-        carries(t, client, &front.udp().v6(), FRAGMENTED_DATAGRAM)
+        carries(client, &front.udp().v6(), FRAGMENTED_DATAGRAM)
     })
-}
-
-fn ipv6_packets_that_the_node_or_its_pods_must_fragment_pass(t: &Case) -> Result<()> {
-    let b = t.backend(B, "b")?;
-    let web = t.service("web").port(80).backed_by(&[&b])?;
-    let front = web.cluster_ip(80).udp().v6();
-    in_parallel([&t.pod(A)?, t.node(A)], |client| {
-        carries_all(client, &front, FRAGMENTED_DATAGRAM)
-    })
-    .map(drop)
 }
 
 fn requests_pass_a_narrow_path_to_the_backend(t: &Case) -> Result<()> {
@@ -60,23 +46,9 @@ fn requests_pass_a_narrow_path_to_the_backend(t: &Case) -> Result<()> {
     narrow(t, b.host.ips, |ip| format!("via {}", B.ips().like(ip)))?;
     let web = t.service("web").port(80).exposed().backed_by(&[&b])?;
     in_parallel([&t.outside()?, &t.pod(A)?, t.node(A)], |client| {
-        full_packets_pass(t, client, &web.every_front(80))
+        full_packets_pass(client, &web.every_front(80))
     })?;
     Ok(())
-}
-
-fn sctp_passes_a_narrow_path(t: &Case) -> Result<()> {
-    let b = t.backend(B, "b")?;
-    narrow(t, b.host.ips, |ip| format!("via {}", B.ips().like(ip)))?;
-    let web = t
-        .service("web")
-        .named_port("", Sctp, 80)
-        .exposed()
-        .backed_by(&[&b])?;
-    in_parallel([&t.outside()?, &t.pod(A)?], |client| {
-        carries_all(client, &web.every_front(80), STREAM)
-    })
-    .map(drop)
 }
 
 fn replies_pass_a_narrow_path_to_the_client(t: &Case) -> Result<()> {
@@ -93,7 +65,6 @@ fn replies_pass_a_narrow_path_to_the_client(t: &Case) -> Result<()> {
         .external_local()
         .backed_by(&[&a])?;
     full_packets_pass(
-        t,
         &client,
         &cluster.every_front(80).and(&local.external_fronts(80)),
     )
@@ -118,7 +89,7 @@ fn a_vxlan_overlay_carries_them_with_one_translation(t: &Case) -> Result<()> {
         client
             .reaches(&web.external_fronts(80), &[&b])?
             .sources_among(&[end(A)])?;
-        full_packets_pass(t, client, &web.every_front(80))?;
+        full_packets_pass(client, &web.every_front(80))?;
     }
     let tunnels = |filter| {
         t.node(A)
@@ -189,40 +160,29 @@ fn narrow(t: &Case, to: Pair, next_hop: impl Fn(std::net::IpAddr) -> String) -> 
         .map(drop)
 }
 
-/// SCTP on IPVS is left to [`sctp_passes_a_narrow_path`].
-fn full_packets_pass(t: &Case, client: &Host, front: &Front) -> Result<()> {
+fn full_packets_pass(client: &Host, front: &Front) -> Result<()> {
     // Streams first: they would profit from a path MTU that datagrams had taught the sender.
     carries(
-        t,
         client,
-        &front.filter(|target| {
-            target.protocol == Tcp || (target.protocol == Sctp && !t.kind.uses_ipvs())
-        }),
+        &front.filter(|target| target.protocol != Udp),
         STREAM,
     )?;
-    carries(t, client, &front.udp(), FULL_DATAGRAM)
+    carries(client, &front.udp(), FULL_DATAGRAM)
 }
 
-/// Leaves out what [`ipv6_packets_that_the_node_or_its_pods_must_fragment_pass`] is about.
-fn carries(t: &Case, client: &Host, front: &Front, size: usize) -> Result<()> {
-    let is_limited = t.kind.uses_ipvs() && client.node.is_some();
-    let front = front.filter(|it| !is_limited || it.address.is_ipv4() || it.protocol == Tcp);
-    if front.0.is_empty() && is_limited {
-        return Ok(());
-    }
-    carries_all(client, &front, size)
-}
-
-/// Retries, since learning a path's MTU costs a datagram.
-fn carries_all(client: &Host, front: &Front, size: usize) -> Result<()> {
+/// Retries, since learning a path's MTU costs a datagram. A UDP flow must work whether it begins
+/// with the large datagram or with a small one.
+fn carries(client: &Host, front: &Front, size: usize) -> Result<()> {
     let flows = client.open(front)?;
     in_parallel(&flows.0, |flow| {
         let passes = |up, down| {
             if flow.target.protocol == Udp {
+                let dial = Dial::within(Duration::from_secs(1));
                 eventually(|| {
-                    Ok(client
-                        .connect(flow.target, Dial::within(Duration::from_secs(1)))?
-                        .exchange(up, down)?)
+                    let known = client.connect(flow.target, dial)?;
+                    known.ask()?;
+                    known.exchange(up, down).context("after a small one")?;
+                    Ok(client.connect(flow.target, dial)?.exchange(up, down)?)
                 })
             } else {
                 flow.set_timeout(crate::wait::patience())?;

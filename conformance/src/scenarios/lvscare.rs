@@ -60,5 +60,15 @@ fn portway_reaches_the_api_through_its_own_vip(t: &Case) -> Result<()> {
     let _first = start(0)?;
     turns(0, "passes its probe again")?;
     drop(others);
-    follows_the_api("with-it-alone").map(drop)
+    follows_the_api("with-it-alone")?;
+
+    // On the other path, the VIP must work again before the API can be read through it.
+    if t.kind.uses_ipvs() {
+        proxy.stop()?;
+        let spec = t.proxy(A).kind(Kind::PortwayNftables);
+        spec.flags(&flags.each_ref().map(|it| it.as_str()))
+            .start()?;
+        follows_the_api("on-the-other-path")?;
+    }
+    Ok(())
 }

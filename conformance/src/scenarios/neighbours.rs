@@ -72,11 +72,16 @@ fn firewalls_keep_their_marks_and_verdicts(t: &Case) -> Result<()> {
     };
     for hook in hooks {
         let warning = proxy.logs(&[&format!("inet host {hook} drops by default")])?;
-        let rule = warning.split('`').nth(1).context("no rule is named")?;
-        node.run(&["nft", &format!("add rule inet host {hook} {rule}")])?;
+        for rule in warning.split('`').skip(1).step_by(2) {
+            node.run(&["nft", &format!("add rule inet host {hook} {rule}")])?;
+        }
     }
-    client.reaches(&web.node_port(A, 80), &[&b])?;
-    node.run(&["nft", "add rule inet host input th dport 80 accept"])?;
+    client.reaches(
+        &web.node_port(A, 80).filter(|it| it.protocol != Sctp),
+        &[&b],
+    )?;
+    node.sh("nft add rule inet host input th dport 80 accept
+        nft add rule inet host input meta l4proto 132 accept")?;
     client.reaches(&web.every_front(80), &[&b])?;
     a.host.reaches(&own.cluster_ip(80), &[&a])?;
 

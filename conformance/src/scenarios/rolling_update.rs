@@ -17,10 +17,7 @@ fn no_scheduler_fails_a_connection(t: &Case) -> Result<()> {
     let mut services = Vec::new();
     for scheduler in ["rr", "lc", "sh", "mh"] {
         let spec = |name: &str| {
-            let spec = t
-                .service(name)
-                .single_stack("IPv4")
-                .annotate("scheduler", scheduler);
+            let spec = t.service(name).annotate("scheduler", scheduler);
             spec.named_port("http", Tcp, 80).named_port("dns", Udp, 80)
         };
         services.extend([
@@ -29,9 +26,7 @@ fn no_scheduler_fails_a_connection(t: &Case) -> Result<()> {
         ]);
     }
     let list = |backends: &[&Backend]| {
-        in_parallel(&services, |it| {
-            t.apply(it.slices(it.name(), None, backends)[0].clone())
-        })?;
+        in_parallel(&services, |it| it.endpoints(backends))?;
         t.settle()
     };
     let fronts = Front(services.iter().flat_map(|it| it.cluster_ip(80).0).collect());

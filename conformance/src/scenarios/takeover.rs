@@ -218,19 +218,8 @@ pub(super) fn load(clients: &[Host], fronts: &Front) -> Result<Vec<Load>> {
     clients.iter().map(|client| client.load(fronts)).collect()
 }
 
-/// No connection fails. A datagram that is in flight as its front changes hands can be lost with
-/// its flow's state, so each client may miss one on the way there and one on the way back.
 pub(super) fn lost_nothing(loads: Vec<Load>) -> Result<()> {
-    for load in loads {
-        let (replies, failures) = load.finish()?;
-        let datagrams = failures.iter().all(|it| it.ends_with("/UDP: timed out"));
-        ensure!(
-            datagrams && failures.len() <= 2 && !replies.0.is_empty(),
-            "beside {} answers, these failed: {failures:?}",
-            replies.0.len()
-        );
-    }
-    Ok(())
+    (loads.into_iter()).try_for_each(|load| load.lost_nothing().map(drop))
 }
 
 /// A UDP flow whose state has gone carries on as a new one.

@@ -34,9 +34,10 @@ impl Host {
         let body = self
             .http_get((crate::net::Pair::LOOPBACK.v4, 10249), "/metrics")?
             .body;
-        let series = body
-            .lines()
-            .filter(|line| line.split(['{', ' ']).next() == Some(name));
+        let series = body.lines().filter(|line| {
+            line.strip_prefix(name)
+                .is_some_and(|rest| rest.starts_with(['{', ' ']))
+        });
         let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
         values
             .reduce(|sum, value| sum + value)

@@ -7,6 +7,7 @@ mod front;
 mod health;
 mod http;
 mod load;
+mod meddler;
 mod relay;
 
 pub use checks::{Flows, Replies, shorten_streaks};
@@ -16,4 +17,5 @@ pub use front::{Front, Protocol, Target};
 pub use health::{Health, HealthServer, Speech};
 pub use http::Response;
 pub use load::Load;
+pub use meddler::{Meddler, Mischief};
 pub use relay::Relay;

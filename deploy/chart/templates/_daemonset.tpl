@@ -55,7 +55,8 @@ spec:
           securityContext:
             {{- /* NET_RAW and the lock are for removing kube-proxy's iptables-legacy chains. */}}
             {{- include "portway.confined" (ternary (list "NET_ADMIN") (list "NET_ADMIN" "NET_RAW") .companion) | nindent 12 }}
-          {{- include "portway.probes" .port | nindent 10 }}
+          {{- /* On loopback, since kube-proxy's file may bind the port to that alone. */}}
+          {{- include "portway.probes" (printf "host: 127.0.0.1, port: %v" .port) | nindent 10 }}
           resources:
             {{- toYaml .Values.proxy.resources | nindent 12 }}
           volumeMounts:
@@ -87,10 +88,8 @@ spec:
 {{- with .Values.backendCIDRs }}
 - {{ join "," . | printf "--backend-cidrs=%s" | quote }}
 {{- end }}
-{{- if or .companion (not .Values.kubeProxyConfigMap) }}
 # What the kubelet gives a critical pod. Going lower takes a further capability.
 - --oom-score-adj=-997
-{{- end }}
 {{- range .Values.proxy.extraArgs }}
 - {{ quote . }}
 {{- end }}

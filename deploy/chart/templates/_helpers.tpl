@@ -54,14 +54,14 @@ seccompProfile:
   type: RuntimeDefault
 {{- end }}
 
-{{/* Takes the port. */}}
+{{/* Takes where to ask, such as "port: 80". */}}
 {{- define "portway.probes" -}}
 livenessProbe:
-  httpGet: {path: /livez, port: {{ . }}}
+  httpGet: {path: /livez, {{ . }}}
   timeoutSeconds: 5
   failureThreshold: 6
 readinessProbe:
-  httpGet: {path: /readyz, port: {{ . }}}
+  httpGet: {path: /readyz, {{ . }}}
   timeoutSeconds: 5
   periodSeconds: 5
 {{- end }}
@@ -70,9 +70,7 @@ readinessProbe:
 {{- define "portway.clusterArgs" }}
 {{- if .Values.kubeProxyConfigMap }}
 - --config=/var/lib/kube-proxy/config.conf
-{{- if .Values.clusterCIDRs }}
-{{- fail "give either clusterCIDRs or kubeProxyConfigMap: the ConfigMap's clusterCIDR would win" }}
-{{- end }}
+- --override-config
 {{- end }}
 {{- with .Values.clusterCIDRs }}
 - {{ join "," . | printf "--cluster-cidr=%s" | quote }}

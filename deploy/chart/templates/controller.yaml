@@ -102,6 +102,8 @@ spec:
           {{- include "portway.image" . | nindent 10 }}
           args:
             - controller
+            # The pod's own credentials. kube-proxy's file may name a server that only nodes reach.
+            - --kubeconfig=
             - --lease-namespace={{ .Release.Namespace }}
             {{- with include "portway.clusterArgs" . | trim }}{{ . | nindent 12 }}{{ end }}
             {{- if .Values.controller.clustersetDNS }}
@@ -114,7 +116,7 @@ spec:
             runAsNonRoot: true
             runAsUser: 65532
             {{- include "portway.confined" list | nindent 12 }}
-          {{- include "portway.probes" 10268 | nindent 10 }}
+          {{- include "portway.probes" "port: 10268" | nindent 10 }}
           resources:
             {{- toYaml .Values.controller.resources | nindent 12 }}
       {{- if .Values.kubeProxyConfigMap }}

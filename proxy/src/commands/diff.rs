@@ -14,7 +14,6 @@ use crate::{
     daemon,
     inspect::{Identity, ServiceView},
     kernel::{Interfaces, Linux},
-    model::Role,
     plan::{self, Rotation},
     reconciler::{self, DataPath, Facts, Ranges, Reconciler, Subject},
     takeover::{KubeProxy, Leftovers},
@@ -106,7 +105,7 @@ pub(super) async fn diff(mut catalog: Catalog, config: &Config, format: Output) 
         let name = it.service.as_ref().map(ToString::to_string);
         (name.is_none(), name)
     });
-    let leftovers = match takes_over(config) {
+    let leftovers = match config.takes_over() {
         true => Leftovers::survey().await.context(UNREADABLE)?.describe(),
         false => Vec::new(),
     };
@@ -129,7 +128,8 @@ async fn this_node(
     interfaces: &Interfaces,
 ) -> ThisNode {
     let mut kube_proxy_ipvs = None;
-    if !takes_over(config) && path == DataPath::Ipvs && !interfaces.bound_by_kube_proxy.is_empty() {
+    if !config.takes_over() && path == DataPath::Ipvs && !interfaces.bound_by_kube_proxy.is_empty()
+    {
         let told = match KubeProxy::find_answering(config).await {
             Some(found) => found.excluded_cidrs().await,
             None => None,
@@ -142,10 +142,6 @@ async fn this_node(
         kube_proxy_ipvs,
         ..catalog.this_node().clone()
     }
-}
-
-fn takes_over(config: &Config) -> bool {
-    config.policy.role == Role::Replace && config.uses_api()
 }
 
 fn render(differences: &[Difference], leftovers: &[String]) -> String {

@@ -14,7 +14,7 @@ use super::output;
 use crate::{
     catalog::{Catalog, ThisNode},
     cli::Cli,
-    config::Config,
+    config::{self, Config},
     control,
     daemon::KINDS,
     inspect::ProxyView,
@@ -27,11 +27,24 @@ const LIST_PATIENCE: Duration = Duration::from_secs(120);
 /// The running proxy's flags, under any that the command was given. Whoever types a command in the
 /// proxy's pod then gets answers about that proxy, without repeating its configuration.
 pub(super) fn config_of(cli: &Cli, proxy: Option<&ProxyView>) -> Result<Config> {
-    match proxy.map(|proxy| cli.config_over(&proxy.arguments)) {
-        Some(Ok(config)) => {
-            output::remark("note", "using the running proxy's flags");
-            return Ok(config);
-        }
+    let inherit = |proxy: &ProxyView| {
+        let flags = Cli::flags_of(&proxy.arguments)?;
+        let error = match cli.config_over(flags.clone()) {
+            Err(error @ config::Error::File { .. }) => error,
+            loaded => {
+                let config = loaded?;
+                output::remark("note", "using the running proxy's flags");
+                return anyhow::Ok(config);
+            }
+        };
+        // As on a node, where the file is only in the proxy's pod. The role must still be right.
+        let config = cli.config_over(flags.without_file())?;
+        let remark = format!("using the running proxy's flags, but not its file: {error}");
+        output::remark("warning", remark);
+        Ok(config)
+    };
+    match proxy.map(inherit) {
+        Some(Ok(config)) => return Ok(config),
         Some(Err(error)) => output::remark(
             "warning",
             format!("the running proxy's flags do not work here, so they are not used: {error:#}"),
@@ -93,10 +106,9 @@ pub(super) async fn from_cluster(config: &Config) -> Result<Catalog> {
         );
     }
     imagine_node(&mut catalog);
-    let (host, port) = api.server();
-    let servers = tokio::net::lookup_host((host, port)).await;
+    let servers = api.addresses().await;
     catalog.set_this_node(ThisNode {
-        api_servers: servers.into_iter().flatten().collect(),
+        api_servers: servers.unwrap_or_default(),
         ..catalog.this_node().clone()
     });
     Ok(catalog)

@@ -1,6 +1,6 @@
 //! Turns the table of settings into command line flags.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
@@ -9,20 +9,34 @@ use super::{
     settings::{self, Kind, Setting},
 };
 
-/// The text of each flag that was given, by its setting's name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Flags(pub(super) BTreeMap<&'static str, Vec<String>>);
+pub struct Flags {
+    /// The text of each flag that was given, by its setting's name.
+    pub(super) given: BTreeMap<&'static str, Vec<String>>,
+    /// Those that count even beside `--config`.
+    pub(super) overriding: BTreeSet<&'static str>,
+}
 
 impl Flags {
-    /// These flags, and those of `base` that they leave open.
+    /// These flags, and those of `base` that they leave open. These also win over its file.
     pub fn over(&self, mut base: Self) -> Self {
-        base.0.extend(self.0.clone());
+        base.given.extend(self.given.clone());
+        base.overriding.extend(self.given.keys());
         base
+    }
+
+    pub fn without_file(mut self) -> Self {
+        self.given.remove("config");
+        self
     }
 
     /// The format that the flags alone ask for, to report a configuration that cannot be loaded.
     pub fn log_format(&self) -> LogFormat {
-        match self.0.get("logging.format").and_then(|texts| texts.last()) {
+        match self
+            .given
+            .get("logging.format")
+            .and_then(|texts| texts.last())
+        {
             Some(text) if text.trim().eq_ignore_ascii_case("json") => LogFormat::Json,
             _ => LogFormat::Text,
         }
@@ -81,11 +95,14 @@ impl FromArgMatches for Flags {
             let texts = matches.get_many::<String>(setting.flag)?;
             Some((setting.name(), texts.cloned().collect()))
         });
-        Ok(Self(given.collect()))
+        Ok(Self {
+            given: given.collect(),
+            overriding: BTreeSet::new(),
+        })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        self.0.extend(Self::from_arg_matches(matches)?.0);
+        self.given.extend(Self::from_arg_matches(matches)?.given);
         Ok(())
     }
 }

@@ -15,8 +15,8 @@ mod watch;
 
 use std::{net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
-pub use self::{file::write_defaults, flags::Flags, watch::changed};
-use crate::model::Policy;
+pub use self::{file::write_defaults, flags::Flags};
+use crate::model::{Policy, Role};
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
@@ -120,6 +120,11 @@ impl Config {
         self.manifests.is_empty() || self.has_credentials()
     }
 
+    /// Whether it replaces kube-proxy. Files alone do not describe the Services that it serves.
+    pub fn takes_over(&self) -> bool {
+        self.policy.role == Role::Replace && self.uses_api()
+    }
+
     /// Whether there is a way to an API server: a flag's, or the pod's own.
     pub fn has_credentials(&self) -> bool {
         self.kubeconfig.is_some()
@@ -141,7 +146,7 @@ impl Config {
             return std::future::pending().await;
         };
         loop {
-            let next_change = changed(path);
+            let next_change = watch::changed(path);
             match Self::load(&self.flags) {
                 Ok(config) if config != *self => return,
                 Ok(_) => {}

@@ -209,7 +209,7 @@ fn listen_address(
     port_flag: &str,
     default: SocketAddr,
 ) -> Result<Option<SocketAddr>, Error> {
-    if v.file.is_some() && !v.companion {
+    if v.file.is_some() && !v.flags_win {
         v.ignore(port_flag, "--config replaces this flag");
     }
     let port = v.get(port_flag, |text| optional(text, number(0..=u16::MAX)))?;

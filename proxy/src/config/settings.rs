@@ -96,6 +96,7 @@ const TEXT: Kind = Text("TEXT");
 #[rustfmt::skip]
 pub(super) const OWN: &[Setting] = &[
     own("companion", Switch, "false", "Run beside kube-proxy and serve only annotated or labelled Services").shared(),
+    own("override-config", Switch, "false", "Let every flag win over the --config file, as a companion's do").shared(),
     own("manifests", Paths, "", "A file or folder of Services and EndpointSlices, reloaded on change").shared(),
     own("vip-cidrs", List("CIDR[=NAMESPACE]"), "", "Where the vip annotation may point").shared(),
     own("backend-cidrs", List("CIDR"), "", "Where the backends annotation may point").shared(),

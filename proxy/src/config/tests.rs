@@ -102,6 +102,18 @@ fn an_explicit_zero_counts_only_where_kube_proxy_has_a_pointer() {
 }
 
 #[test]
+fn flags_win_over_the_file_when_asked_to_and_for_a_subcommand() {
+    let fields = "clientConnection: {kubeconfig: /k}\nconntrack: {maxPerCore: 5}";
+    let line = "--override-config --conntrack-max-per-core=0 --metrics-bind-address=0.0.0.0";
+    let config = file(fields, line).unwrap();
+    assert_eq!(config.host.conntrack_max_per_core, 0);
+    assert_eq!(config.servers.metrics, address("0.0.0.0:10249"));
+    assert!(config.kubeconfig.is_some() && config.notices.is_empty());
+    let controller = file(fields, "controller --kubeconfig=").unwrap();
+    assert_eq!(controller.kubeconfig, None);
+}
+
+#[test]
 fn a_file_replaces_all_flags_but_the_name_logging_and_our_own() {
     let line = "--cluster-cidr 10.9.0.0/16 --masquerade-all --hostname-override Node-A -v=4 --drain-timeout 1m";
     let config = file("clusterCIDR: 10.1.2.3/16, fd00::/48\nhostnameOverride: b\nlogging: {verbosity: 1, format: json}", line).unwrap();

@@ -25,6 +25,8 @@ pub(super) struct Values {
     pub file: Option<PathBuf>,
     pub manifests: Vec<PathBuf>,
     pub companion: bool,
+    /// Every flag counts beside the file.
+    pub flags_win: bool,
     given: BTreeMap<&'static str, Given>,
     notices: Vec<String>,
 }
@@ -32,7 +34,7 @@ pub(super) struct Values {
 impl Values {
     pub fn gather(flags: &Flags) -> Result<Self, Error> {
         let mut values = Self::default();
-        for (&name, texts) in &flags.0 {
+        for (&name, texts) in &flags.given {
             let paths = texts
                 .iter()
                 .filter(|text| !text.is_empty())
@@ -44,22 +46,26 @@ impl Values {
             }
         }
         values.companion = values.get("companion", parse::boolean)?;
+        values.flags_win = values.get("override-config", parse::boolean)? || values.companion;
         if let Some(path) = values.file.clone() {
-            values.merge(file::read(&path)?);
+            values.merge(file::read(&path)?, flags);
         }
         Ok(values)
     }
 
     /// kube-proxy drops most flags once it has a file. A companion has no such past to honour,
     /// and needs its flags to differ from the kube-proxy whose file it may share.
-    fn merge(&mut self, fields: file::Fields) {
+    fn merge(&mut self, fields: file::Fields, flags: &Flags) {
         for setting in settings::all() {
             let is_blank = |given: &Given| given.text.is_empty();
             if setting.beats_file {
                 if self.given.get(setting.name()).is_some_and(is_blank) {
                     self.given.remove(setting.name());
                 }
-            } else if !self.companion && !setting.help.is_empty() {
+            } else if !self.flags_win
+                && !flags.overriding.contains(setting.name())
+                && !setting.help.is_empty()
+            {
                 self.ignore(setting.name(), "--config replaces this flag");
             }
         }

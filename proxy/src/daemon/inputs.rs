@@ -94,13 +94,9 @@ async fn watch_api(
     updates: mpsc::Sender<Update>,
     servers: watch::Sender<Vec<SocketAddr>>,
 ) {
-    let (host, port) = api.server();
-    let look_up = async || match tokio::net::lookup_host((host.as_str(), port)).await {
+    let (host, _) = api.server();
+    let look_up = async || match api.addresses().await {
         Ok(found) => {
-            let mut found: Vec<_> = found
-                .map(|it| SocketAddr::new(it.ip().to_canonical(), port))
-                .collect();
-            found.sort();
             servers.send_replace(found);
             true
         }

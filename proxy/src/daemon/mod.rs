@@ -70,8 +70,12 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         metrics.clone(),
     ));
     host::tune(config, ipvs.as_mut().filter(|_| path == DataPath::Ipvs)).await;
-    let node_ports = config.node_port_range.clone();
-    tokio::task::spawn_blocking(move || host::warn_of_firewalls(path, &node_ports));
+    let needs = host::firewall::Needs {
+        path,
+        node_ports: config.node_port_range.clone(),
+        ranges: Vec::new(),
+    };
+    tokio::task::spawn_blocking(move || needs.warn_of_firewalls());
     let engine = engine::Engine::new(
         config,
         settings(config, path),

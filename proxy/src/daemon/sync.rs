@@ -134,6 +134,9 @@ impl Engine {
     fn stage(&mut self, key: &ServiceKey, ended: &mut HashSet<Dependency>) -> Option<HealthCheck> {
         let mut plan = plan::plan(&self.catalog, key, Some(&self.reconciler));
         let limitations = self.reconciler.stage(key, &plan);
+        if !self.reconciler.is_limited(key) {
+            self.catalog.set_full_backends(key, Vec::new());
+        }
         self.gauges.count_starved(key, &plan);
         plan.warnings.extend(limitations);
         match self.catalog.service(key) {

@@ -19,7 +19,7 @@ use super::{Check, Finding, Level, version};
 use crate::{
     config::Config,
     model::{DetectLocal, Policy},
-    source::api::{Api, describe},
+    source::api::{Api, IMPORT_CRD, describe},
 };
 
 const API: Check = Check("API server");
@@ -32,7 +32,7 @@ const OLDEST: [u32; 2] = [1, 21];
 
 const READ: &[&str] = &["list", "watch"];
 /// Group, resource, verbs, and what is lost without them; `None` if everything is.
-const NEEDS: [(&str, &str, &[&str], Option<&str>); 6] = [
+const NEEDS: [(&str, &str, &[&str], Option<&str>); 7] = [
     ("", "services", READ, None),
     ("", "nodes", READ, None),
     ("discovery.k8s.io", "endpointslices", READ, None),
@@ -47,6 +47,12 @@ const NEEDS: [(&str, &str, &[&str], Option<&str>); 6] = [
         "serviceimports",
         READ,
         Some("ServiceImports are not served"),
+    ),
+    (
+        "apiextensions.k8s.io",
+        "customresourcedefinitions",
+        READ,
+        Some("a cluster without ServiceImports is polled for them"),
     ),
     (
         "",
@@ -128,6 +134,7 @@ async fn permissions(client: &Client) -> Result<Vec<Finding>> {
                 group: Some(group.into()),
                 resource: Some(resource.into()),
                 verb: Some((*verb).into()),
+                name: (resource == "customresourcedefinitions").then(|| IMPORT_CRD.into()),
                 ..ResourceAttributes::default()
             };
             let review = SelfSubjectAccessReview {

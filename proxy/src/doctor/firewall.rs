@@ -1,30 +1,17 @@
 //! Host firewalls that drop by default. An accept in our table cannot overrule a drop in another.
 
-use std::{io, ops::RangeInclusive};
+use std::io;
 
-use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::{Check, Finding, program::run};
-use crate::{kernel::TABLE, reconciler::DataPath};
+use crate::{
+    host::firewall::{Needs, Opening},
+    kernel::TABLE,
+    reconciler::DataPath,
+};
 
 const CHECK: Check = Check("firewall");
-
-/// What a firewall must let through on this node.
-pub(super) struct Needs {
-    pub path: DataPath,
-    pub node_ports: RangeInclusive<u16>,
-    /// The ranges of ClusterIPs and VIPs, as far as they are known.
-    pub ranges: Vec<IpNet>,
-}
-
-/// A match that a chain must accept.
-struct Opening {
-    nft: String,
-    iptables: String,
-    /// Words that a rule for it has, in either spelling.
-    words: Vec<String>,
-}
 
 #[derive(Debug, Default, Deserialize)]
 struct Chain {
@@ -147,7 +134,7 @@ impl Chain {
             None => return None,
         };
         let is_input = self.hook.as_deref() == Some("input");
-        let mut missing = self.openings(needs, is_input);
+        let mut missing = needs.openings(&self.family, is_input);
         for rule in &rules[..closing.unwrap_or(rules.len())] {
             if rule.iter().any(|word| word == "accept") {
                 missing.retain(|it| !it.words.iter().all(|word| rule.contains(word)));
@@ -189,43 +176,6 @@ impl Chain {
                 .warn(message, remedy)
                 .with(missing.into_iter().map(command)),
         )
-    }
-
-    fn openings(&self, needs: &Needs, is_input: bool) -> Vec<Opening> {
-        let opening = |nft: &str, iptables: &str, words: &[&str]| Opening {
-            nft: nft.into(),
-            iptables: iptables.into(),
-            words: words.iter().map(|it| (*it).into()).collect(),
-        };
-        if needs.path == DataPath::Nftables {
-            return vec![opening(
-                "ct status dnat",
-                "-m conntrack --ctstate DNAT",
-                &["dnat"],
-            )];
-        }
-        let mut openings = vec![opening(
-            "ct state established,related",
-            "-m conntrack --ctstate ESTABLISHED,RELATED",
-            &["established"],
-        )];
-        if !is_input {
-            return openings;
-        }
-        let ports = format!("{}-{}", needs.node_ports.start(), needs.node_ports.end());
-        for protocol in ["tcp", "udp"] {
-            let iptables = format!("-p {protocol} --dport {}", ports.replace('-', ":"));
-            let nft = format!("{protocol} dport {ports}");
-            openings.push(opening(&nft, &iptables, &[protocol, &ports]));
-        }
-        for range in &needs.ranges {
-            let header = if range.addr().is_ipv4() { "ip" } else { "ip6" };
-            if [header, "inet"].contains(&&*self.family) {
-                let (nft, iptables) = (format!("{header} daddr {range}"), format!("-d {range}"));
-                openings.push(opening(&nft, &iptables, &[&range.to_string()]));
-            }
-        }
-        openings
     }
 }
 

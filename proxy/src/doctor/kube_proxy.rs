@@ -16,7 +16,7 @@ pub(super) async fn check(config: &Config, path: DataPath) -> Finding {
             false => CHECK.ok("none is running"),
         };
     };
-    if !is_companion && config.uses_api() {
+    if config.takes_over() {
         return CHECK.fail(
             format!("{found} is running, and portway cannot take over until it stops"),
             "keep kube-proxy's DaemonSet off this node, or run portway with --companion",

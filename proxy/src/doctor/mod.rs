@@ -9,7 +9,12 @@ mod sysctls;
 
 use serde::Serialize;
 
-use crate::{config::Config, control, host::Sysctls, inspect::ProxyView};
+use crate::{
+    config::Config,
+    control,
+    host::{Sysctls, firewall::Needs, version},
+    inspect::ProxyView,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -101,7 +106,7 @@ pub async fn examine(config: &Config, proxy: &Result<ProxyView, control::Error>)
     findings.push(sysctls::node_ports(&sysctls, &config.node_port_range));
 
     ranges.extend(config.policy.vip_ranges.iter().map(|it| it.cidr));
-    let needs = firewall::Needs {
+    let needs = Needs {
         path,
         node_ports: config.node_port_range.clone(),
         ranges,
@@ -126,13 +131,67 @@ fn proxy(proxy: &Result<ProxyView, control::Error>) -> Finding {
             "portway is not running here, so any rules that it left follow no change",
             "start it, unless this is a check before installing",
         ),
-        Err(error @ control::Error::NotRoot) => check.skip(error),
-        Err(error) => check.fail(error, "end the process that holds the socket @portway"),
+        Err(error @ (control::Error::NotRoot | control::Error::Version(_))) => check.skip(error),
+        Err(error @ control::Error::Impostor(_)) => {
+            check.fail(error, "end the process that holds the socket @portway")
+        }
+        Err(error) => check.fail(
+            error,
+            "try again; if it stays so, read its log and restart it",
+        ),
     }
 }
 
-/// The first numbers in a version such as `v1.34.3-eks` or `6.12.0-cloud`.
-fn version<const N: usize>(text: &str) -> Option<[u32; N]> {
-    let numbers = (text.split(|c: char| !c.is_ascii_digit())).filter_map(|it| it.parse().ok());
-    numbers.take(N).collect::<Vec<_>>().try_into().ok()
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::reconciler::DataPath;
+
+    #[test]
+    fn only_an_impostor_is_to_be_ended() {
+        use control::Error::{Broken, Impostor, NotRoot, Silent, Version};
+        for (error, level, remedy) in [
+            (Impostor(1000), Level::Fail, "end the process"),
+            (Silent, Level::Fail, "its log"),
+            (Broken(std::io::Error::other("")), Level::Fail, "its log"),
+            (Version("9.0.0".into()), Level::Skip, ""),
+            (NotRoot, Level::Skip, ""),
+        ] {
+            let finding = proxy(&Err(error));
+            assert_eq!(finding.level, level, "{finding:?}");
+            assert!(finding.remedy.unwrap_or_default().contains(remedy));
+        }
+    }
+
+    #[test]
+    fn each_trouble_of_a_running_proxy_is_named() {
+        type Spoil = fn(&mut ProxyView);
+        let cases: [(Spoil, &str); 6] = [
+            (|_| {}, "running and healthy"),
+            (|it| it.started = false, "waiting for kube-proxy"),
+            (|it| it.failure = Some("no room".into()), "fails (no room)"),
+            (|it| it.ready = false, "first full sync"),
+            (|it| it.healthy = false, "do not reach the kernel"),
+            (|it| it.api_data_age_seconds = Some(91), "for 91 s"),
+        ];
+        for (index, (spoil, words)) in cases.into_iter().enumerate() {
+            let mut view = ProxyView {
+                version: String::new(),
+                node: "".into(),
+                companion: false,
+                data_path: DataPath::Ipvs,
+                started: true,
+                ready: true,
+                healthy: true,
+                failure: None,
+                uses_api: true,
+                api_data_age_seconds: Some(90),
+                arguments: Vec::new(),
+            };
+            spoil(&mut view);
+            let finding = proxy(&Ok(view));
+            assert!(finding.message.contains(words), "{finding:?}");
+            assert_eq!(finding.level == Level::Fail, index > 0);
+        }
+    }
 }

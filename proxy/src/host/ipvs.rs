@@ -10,7 +10,7 @@ use crate::{config::Host, model::Role};
 const TCP_TIMEOUT: u32 = 2 * 3600 + 15 * 60;
 const CONN_REUSE_MODE: &str = "net.ipv4.vs.conn_reuse_mode";
 /// Before this, rescheduling a reused port dropped its SYN and cost the client a second.
-const REUSE_FIXED: (u32, u32) = (5, 9);
+const REUSE_FIXED: [u32; 2] = [5, 9];
 
 /// Those that must be 1, and what happens otherwise.
 pub(crate) const SYSCTLS: [(&str, &str); 3] = [
@@ -53,8 +53,7 @@ pub(super) fn tune_sysctls(sysctls: &mut Sysctls, host: &Host, role: Role) {
 fn choose_reuse_mode(sysctls: &Sysctls, role: Role) -> Option<u8> {
     let reschedules = sysctls.number(CONN_REUSE_MODE)? != 0;
     let release = sysctls.text("kernel.osrelease")?;
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-    if (numbers.next()?.ok()?, numbers.next()?.ok()?) < REUSE_FIXED {
+    if super::version(&release)? < REUSE_FIXED {
         warn!(
             "before Linux 5.9, a client that reuses a port either reaches its old backend \
              (conn_reuse_mode 0) or waits a second (1); if {release} has the fix backported, pass \

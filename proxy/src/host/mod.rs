@@ -1,6 +1,6 @@
 //! Node-wide kernel settings, made once at start. None is undone on exit.
 
-mod firewall;
+pub(crate) mod firewall;
 mod ipvs;
 mod ports;
 mod schedulers;
@@ -14,10 +14,10 @@ use tokio::process::Command;
 
 #[cfg(test)]
 pub(crate) use self::sysctls::tests::fake_kernel;
-pub use self::{firewall::warn_of_firewalls, ipvs::connect_ipvs, schedulers::prepare_scheduler};
 pub(crate) use self::{
     ipvs::SYSCTLS as IPVS_SYSCTLS, ports::overlaps as overlaps_ephemeral_ports, sysctls::Sysctls,
 };
+pub use self::{ipvs::connect_ipvs, schedulers::prepare_scheduler};
 use crate::{
     config::{Config, Host},
     model::Role,
@@ -105,6 +105,12 @@ fn tune_network(sysctls: &mut Sysctls, host: &Host, role: Role, cpus: u64) {
             "the node will not forward to backends",
         );
     }
+}
+
+/// The first numbers in a version such as `v1.34.3-eks` or `6.12.0-cloud`.
+pub(crate) fn version<const N: usize>(text: &str) -> Option<[u32; N]> {
+    let numbers = (text.split(|c: char| !c.is_ascii_digit())).filter_map(|it| it.parse().ok());
+    numbers.take(N).collect::<Vec<_>>().try_into().ok()
 }
 
 /// Best effort: the caller finds out whether the module is there by using it.

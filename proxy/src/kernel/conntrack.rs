@@ -1,12 +1,6 @@
-//! Deletes stale conntrack entries. Finding them means listing the table, so a thread does it.
+//! Lists and deletes conntrack entries.
 
-use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    io,
-    net::SocketAddr,
-    sync::mpsc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, io, net::SocketAddr};
 
 use netlink_packet_core::{
     DefaultNla, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage,
@@ -15,15 +9,13 @@ use netlink_packet_core::{
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
     conntrack::{
-        ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Tuple,
+        ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status,
+        Tuple,
     },
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use crate::{
-    model::{Family, Protocol, Socket},
-    telemetry::Metrics,
-};
+use crate::model::{Family, Protocol, Socket};
 
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c.
 const CTA_ID: u16 = 12;
@@ -34,87 +26,6 @@ const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 const TCP_ESTABLISHED: u8 = 3;
 /// Two attribute headers and the flags.
 const FILTER_LENGTH: usize = 12;
-
-/// The thread rests this many times as long as a sweep took, so churn cannot make it a hog.
-const REST_FACTOR: u32 = 4;
-const RETRY: Duration = Duration::from_secs(5);
-
-/// Which flows of each front to delete.
-pub type Sweep = HashMap<Socket, Stale>;
-
-/// By the backend that they reach.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stale {
-    AllBut(HashSet<SocketAddr>),
-    Only(HashSet<SocketAddr>),
-}
-
-impl Stale {
-    /// A newer list of survivors replaces an older one; lists of casualties add up.
-    pub fn add_to(self, sweep: &mut Sweep, front: Socket) {
-        match (sweep.get_mut(&front), self) {
-            (Some(Self::Only(earlier)), Self::Only(more)) => earlier.extend(more),
-            (_, stale) => drop(sweep.insert(front, stale)),
-        }
-    }
-
-    fn includes(&self, backend: SocketAddr) -> bool {
-        match self {
-            Self::AllBut(kept) => !kept.contains(&backend),
-            Self::Only(gone) => gone.contains(&backend),
-        }
-    }
-}
-
-pub(super) struct Sweeper(mpsc::Sender<Sweep>);
-
-impl Sweeper {
-    pub fn start(metrics: Metrics) -> io::Result<Self> {
-        let (sender, receiver) = mpsc::channel();
-        std::thread::Builder::new()
-            .name("conntrack".into())
-            .spawn(move || run(&receiver, &metrics))?;
-        Ok(Self(sender))
-    }
-
-    pub fn submit(&self, sweep: Sweep) {
-        // The thread ends only when this sender is dropped.
-        let _ = self.0.send(sweep);
-    }
-}
-
-fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
-    let mut sweep = Sweep::new();
-    loop {
-        if sweep.is_empty() {
-            let Ok(first) = receiver.recv() else { return };
-            sweep = first;
-        }
-        for (front, stale) in receiver.try_iter().flatten() {
-            stale.add_to(&mut sweep, front);
-        }
-        let mut rest = Duration::ZERO;
-        let kinds: BTreeSet<_> = sweep
-            .keys()
-            .map(|front| (front.family(), front.protocol))
-            .collect();
-        for (family, protocol) in kinds {
-            let start = Instant::now();
-            match delete(&sweep, family, protocol) {
-                Ok(deleted) => {
-                    metrics.conntrack_cleaned(family, start.elapsed(), deleted);
-                    sweep.retain(|front, _| (front.family(), front.protocol) != (family, protocol));
-                    rest += start.elapsed() * REST_FACTOR;
-                }
-                Err(error) => {
-                    tracing::warn!(%family, %protocol, %error, "cannot delete stale conntrack entries");
-                    rest = RETRY;
-                }
-            }
-        }
-        std::thread::sleep(rest);
-    }
-}
 
 /// How many translated flows are open, by where they were sent and who answers them.
 pub type OpenFlows = HashMap<Socket, HashMap<SocketAddr, u64>>;
@@ -169,31 +80,48 @@ fn list(
     exchange(socket, family, NLM_F_DUMP, list, visit)
 }
 
-fn delete(sweep: &Sweep, family: Family, protocol: Protocol) -> io::Result<u64> {
+/// One entry. With its id, a newer flow that has the same addresses is not taken for it.
+pub(super) struct Flow {
+    /// It was translated, and no reply has come yet.
+    pub awaits_reply: bool,
+    family: Family,
+    identity: Vec<ConntrackAttribute>,
+}
+
+/// The flows that `wanted` picks by their front and backend.
+pub(super) fn find(
+    family: Family,
+    protocol: Protocol,
+    wanted: impl Fn(Socket, SocketAddr) -> bool,
+) -> io::Result<Vec<Flow>> {
     let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
-    let mut doomed = Vec::new();
+    let mut found = Vec::new();
     list(&socket, family, protocol, |mut entry| {
-        let is_stale = flow(&entry).is_some_and(|(front, backend)| {
-            sweep.get(&front).is_some_and(|it| it.includes(backend))
+        let Some((front, backend)) = flow(&entry).filter(|it| wanted(it.0, it.1)) else {
+            return;
+        };
+        let is_unanswered = |it: &ConntrackAttribute| matches!(it, ConntrackAttribute::CtaStatus(status) if !status.contains(Status::SeenReply));
+        let awaits_reply = front.socket_addr() != backend && entry.iter().any(is_unanswered);
+        entry.retain(|it| {
+            matches!(it, ConntrackAttribute::CtaTupleOrig(_))
+                || [CTA_ID, CTA_ZONE].contains(&it.kind())
         });
-        if is_stale {
-            // With its id, a newer flow that has the same addresses is spared.
-            entry.retain(|it| {
-                matches!(it, ConntrackAttribute::CtaTupleOrig(_))
-                    || [CTA_ID, CTA_ZONE].contains(&it.kind())
-            });
-            doomed.push(entry);
-        }
-    })?;
-    let mut deleted = 0;
-    for entry in doomed {
-        match exchange(
-            &socket,
+        found.push(Flow {
+            awaits_reply,
             family,
-            NLM_F_ACK,
-            ConntrackMessage::Delete(entry),
-            drop,
-        ) {
+            identity: entry,
+        });
+    })?;
+    Ok(found)
+}
+
+/// Returns how many were still there.
+pub(super) fn delete(flows: &[Flow]) -> io::Result<u64> {
+    let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
+    let mut deleted = 0;
+    for flow in flows {
+        let request = ConntrackMessage::Delete(flow.identity.clone());
+        match exchange(&socket, flow.family, NLM_F_ACK, request, drop) {
             Ok(()) => deleted += 1,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error),
@@ -228,9 +156,7 @@ fn flow(entry: &[ConntrackAttribute]) -> Option<(Socket, SocketAddr)> {
             }
         }
     }
-    let protocol = Protocol::ALL
-        .into_iter()
-        .find(|it| Some(it.number()) == protocol)?;
+    let protocol = Protocol::from_number(protocol?)?;
     Some((
         Socket::new(front.0?, front.1?, protocol),
         SocketAddr::new(backend.0?, backend.1?),

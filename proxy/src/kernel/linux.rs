@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use portway_ipvs::{self as ipvs, Request, ServerEntry, ServiceEntry, ServiceId};
 use portway_nft::{self as nft, Change, Element, Layout, Set};
 
-use super::{Interfaces, Kernel, Notifications, Route, Routing, Sweep, TABLE, conntrack::Sweeper};
+use super::{Interfaces, Kernel, Notifications, Route, Routing, Sweep, TABLE, sweeper::Sweeper};
 use crate::{host::prepare_scheduler, telemetry::Metrics};
 
 pub struct Linux {

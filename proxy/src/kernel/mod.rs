@@ -7,16 +7,18 @@ mod linux;
 pub mod nfnetlink;
 mod notifications;
 mod routing;
+mod sweeper;
 
 use std::net::IpAddr;
 
-pub use conntrack::{OpenFlows, Stale, Sweep, open_flows};
+pub use conntrack::{OpenFlows, open_flows};
 pub use interfaces::Interfaces;
 pub use linux::Linux;
 pub use notifications::{News, Notifications};
 use portway_ipvs::{self as ipvs, Request, ServerEntry, ServiceEntry, ServiceId};
 use portway_nft::{self as nft, Change, Element, Layout, Set};
 pub use routing::{Route, RouteKind, Routing};
+pub use sweeper::{Stale, Sweep};
 
 /// Our nftables table, of the `inet` family.
 pub const TABLE: &str = "portway";

@@ -1,6 +1,9 @@
 //! Backends from the `backends` annotation.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use super::{
     Planner, Subject,
@@ -14,8 +17,8 @@ use crate::{
 impl<'a> Planner<'a> {
     pub(super) fn listed_backends(&mut self, subject: Subject<'a>) -> Vec<Candidate<'a>> {
         let masquerade = subject.settings.find(|it| it.masquerade) != Some(false);
-        let mut candidates = Vec::new();
-        let mut presumed = Vec::new();
+        let mut candidates: Vec<Candidate<'a>> = Vec::new();
+        let mut presumed: Vec<Candidate<'a>> = Vec::new();
         for backend in subject.listed() {
             let port = (backend.port.or(subject.port.target_port)).unwrap_or(subject.port.port);
             let candidate = |ip| Candidate {
@@ -30,7 +33,11 @@ impl<'a> Planner<'a> {
                 None => presumed.extend(self.presume(subject, port).into_iter().map(candidate)),
             }
         }
-        // Last, so that a presumed address never overrides one that is known.
+        presumed.retain(|it| candidates.iter().all(|known| known.address != it.address));
+        for front in &self.fronts {
+            let addresses = presumed.iter().map(|it| (*front, it.address));
+            self.plan.presumed.extend(addresses);
+        }
         candidates.append(&mut presumed);
         candidates
     }
@@ -81,7 +88,9 @@ impl<'a> Planner<'a> {
                 .flat_map(|slice| &slice.endpoints)
                 .any(|it| it.address == ip)
         };
-        (self.carrying().into_iter().flatten())
+        let fronts = self.fronts.iter();
+        let left = fronts.filter_map(|front| Some(self.rotation?.unexplained(*front)));
+        (left.flatten().collect::<BTreeSet<_>>().into_iter())
             .filter(|address| address.port() == port)
             .map(|address| address.ip())
             .filter(|ip| {

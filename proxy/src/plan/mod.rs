@@ -32,6 +32,11 @@ use crate::{
 pub trait Rotation {
     /// The backends of a front that take new connections.
     fn carrying(&self, front: Socket) -> Vec<SocketAddr>;
+
+    /// Those that an earlier run left, and that no plan has accounted for since.
+    fn unexplained(&self, front: Socket) -> Vec<SocketAddr> {
+        self.carrying(front)
+    }
 }
 
 /// Plans one Service or ServiceImport. With no `rotation` it is a preview, and probes are taken

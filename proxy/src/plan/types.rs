@@ -18,6 +18,8 @@ pub struct ServicePlan {
     pub contested: bool,
     /// Fronts whose virtual servers are kube-proxy's, even if we made them.
     pub ceded: Vec<Socket>,
+    /// Each front's backends that stand in for a host name with no answer yet.
+    pub presumed: Vec<(Socket, SocketAddr)>,
     pub warnings: Vec<Warning>,
     pub dependencies: Vec<Dependency>,
 }

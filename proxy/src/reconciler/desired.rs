@@ -114,6 +114,8 @@ pub enum Marker {
     Dropped,
     /// Has affinity without IPVS.
     Sticky,
+    /// IPVS serves it, and its slots only what IPVS would find too large.
+    LargeOnly,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -10,10 +10,9 @@ use portway_ipvs::{Error, Flags, VirtualServer};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DataPath, Reconciler, TAG,
+    Reconciler, TAG,
     desired::{Clients, Draw, Entry, Marker, Routine, Shared},
-    front_of,
-    lower::{Balancer, Dnat, Ipvs},
+    front_of, lower,
     table::Table,
 };
 use crate::{
@@ -47,7 +46,7 @@ impl fmt::Display for Subject {
     }
 }
 
-impl<K> Reconciler<K> {
+impl<K: Kernel> Reconciler<K> {
     pub fn owner(&self, front: Socket) -> Option<&ServiceKey> {
         self.fronts.get(&front)?.owner.as_ref()
     }
@@ -74,16 +73,8 @@ impl<K> Reconciler<K> {
 
     /// Makes a plan say what staging it led to: its limitations, and not the fronts that are taken.
     pub fn qualify(&self, plan: &mut ServicePlan) {
-        let balancer: &dyn Balancer = match self.settings.path {
-            DataPath::Ipvs if !plan.contested => &Ipvs {
-                plan,
-                trusted: false,
-                missing: &self.servers.missing,
-            },
-            _ => &Dnat { table: &self.table },
-        };
-        let limitations = plan.ports.iter().flat_map(|it| balancer.limitations(it));
-        let mut warnings: BTreeSet<_> = limitations.collect();
+        let limitations = lower::limitations(plan, &*self.balancer(plan, false));
+        let mut warnings = BTreeSet::from_iter(limitations);
         for port in &mut plan.ports {
             let taken = (port.fronts).extract_if(.., |it| self.waiting.contains_key(&it.socket));
             warnings.extend(taken.map(|front| taken_by_another_program(front.socket)));
@@ -245,6 +236,7 @@ fn marker(marker: Marker) -> &'static str {
         Marker::Refused => "refuse connections",
         Marker::Dropped => "drop connections",
         Marker::Sticky => "session affinity",
+        Marker::LargeOnly => "pick only for large datagrams",
     }
 }
 

@@ -9,11 +9,13 @@ use std::{
 struct Account {
     references: u32,
     present: bool,
+    /// Present, but it must be written again if it is to stay.
+    faulty: bool,
 }
 
 pub(super) struct Ledger<K> {
     accounts: HashMap<K, Account>,
-    /// Entries that the kernel has and nobody wants, or the reverse.
+    /// Entries that the kernel has and nobody wants, or the reverse, and faulty ones.
     pending: HashSet<K>,
     /// What an earlier run left, held until it is known who still wants it.
     adopted: Vec<K>,
@@ -41,7 +43,7 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
     }
 
     pub fn set_present(&mut self, key: K, present: bool) {
-        self.change(key, |account| account.present = present);
+        self.change(key, |it| (it.present, it.faulty) = (present, false));
     }
 
     pub fn is_present(&self, key: K) -> bool {
@@ -60,19 +62,16 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
 
     /// The entries to add if `missing`, else those to delete.
     pub fn pending(&self, missing: bool) -> Vec<K> {
+        let is_wanted = |key: &K| self.accounts.get(key).is_some_and(|it| it.references > 0);
         let pending = self.pending.iter().copied();
-        pending
-            .filter(|key| self.is_present(*key) != missing)
-            .collect()
+        pending.filter(|key| is_wanted(key) == missing).collect()
     }
 
     pub fn adopt(&mut self, found: Vec<K>) {
         for key in &found {
             self.change(*key, |account| {
-                *account = Account {
-                    references: account.references + 1,
-                    present: true,
-                }
+                account.references += 1;
+                account.present = true;
             });
         }
         self.adopted = found;
@@ -97,11 +96,23 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
         wrong.len()
     }
 
+    /// As [`Self::observe`], with whether each entry is sound.
+    pub fn observe_with_faults(&mut self, found: Vec<(K, bool)>) -> usize {
+        let mut wrong = self.observe(found.iter().map(|(key, _)| *key).collect());
+        for (key, sound) in found {
+            self.change(key, |account| {
+                wrong += usize::from(!sound && !account.faulty);
+                account.faulty = !sound;
+            });
+        }
+        wrong
+    }
+
     fn change(&mut self, key: K, change: impl FnOnce(&mut Account)) {
         let account = self.accounts.entry(key).or_default();
         change(account);
         let (wanted, present) = (account.references > 0, account.present);
-        if wanted != present {
+        if wanted != present || account.faulty {
             self.pending.insert(key);
             return;
         }

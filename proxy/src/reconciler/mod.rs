@@ -1,4 +1,4 @@
-//! The only writer of kernel state. Plans are staged, then committed in an order that never
+//! The only writer of portway's kernel entries. Plans are staged, then committed in an order that never
 //! exposes a front without its filters or leaves one without a backend.
 
 mod commit;
@@ -28,7 +28,7 @@ pub use servers::{TAG, front_of, service_id};
 pub use settings::{DataPath, Ranges, Settings};
 
 use self::{
-    desired::{Desired, Listed, Shared},
+    desired::{Desired, Entry, Listed, Marker, Shared},
     lower::{Balancer, Dnat, Ipvs},
 };
 use crate::{
@@ -49,6 +49,7 @@ pub struct Reconciler<K> {
     /// Fronts whose virtual servers a stopped kube-proxy left.
     pub inheritance: Arc<HashSet<Socket>>,
     limits: HashMap<ServiceKey, Vec<Limit>>,
+    presumed: HashMap<ServiceKey, Vec<(Socket, SocketAddr)>>,
     table: table::Table,
     routes: ledger::Ledger<Route>,
     servers: servers::Servers,
@@ -67,6 +68,8 @@ struct Holding {
     shared: Box<[Shared]>,
     route: Option<Route>,
     listed: Listed,
+    /// We have translated connections to it, even if it has no backend now.
+    translated: bool,
 }
 
 /// A port's `max-connections`, and the virtual servers whose connections count towards it.
@@ -85,7 +88,7 @@ impl<K: Kernel> Reconciler<K> {
         let mut routes = ledger::Ledger::default();
         let found = kernel.routes().await?;
         routes.adopt(found.iter().map(|(route, _)| *route).collect());
-        routes.observe(sound(found));
+        routes.observe_with_faults(found);
         let mut servers = servers::Servers::default();
         servers.observe(&mut kernel).await?;
         Ok(Self {
@@ -100,6 +103,7 @@ impl<K: Kernel> Reconciler<K> {
             waiting: HashMap::new(),
             inheritance: Arc::default(),
             limits: HashMap::new(),
+            presumed: HashMap::new(),
             table,
             routes,
             servers,
@@ -119,25 +123,10 @@ impl<K: Kernel> Reconciler<K> {
 
     /// Makes a plan the desired state of its Service, and returns what this node cannot do of it.
     pub fn stage(&mut self, key: &ServiceKey, plan: &ServicePlan) -> Vec<Warning> {
-        let path = if plan.contested {
-            DataPath::Nftables
-        } else {
-            self.settings.path
-        };
-        let balancer: &dyn Balancer = match path {
-            DataPath::Nftables => &Dnat { table: &self.table },
-            DataPath::Ipvs => &Ipvs {
-                plan,
-                trusted: key.origin == Origin::Manifest,
-                missing: &self.servers.missing,
-            },
-        };
-        let mut warnings: Vec<_> = plan
-            .ports
-            .iter()
-            .flat_map(|port| balancer.limitations(port))
-            .collect();
-        let ports = lower::lower(plan, balancer);
+        let balancer = self.balancer(plan, key.origin == Origin::Manifest);
+        let mut warnings = lower::limitations(plan, &*balancer);
+        let ports = lower::lower(plan, &*balancer);
+        drop(balancer);
 
         self.waiting.retain(|_, waiter| waiter != key);
         let (mut held, mut limits) = (Vec::new(), Vec::new());
@@ -152,7 +141,7 @@ impl<K: Kernel> Reconciler<K> {
                     warnings.push(inspect::taken_by_another_program(front));
                 }
             }
-            let limit = port.max_connections.filter(|_| path == DataPath::Ipvs);
+            let limit = port.max_connections.filter(|_| self.uses_ipvs(plan));
             limits.extend(limit.map(|connections| Limit {
                 connections,
                 fronts: held[first..].to_vec(),
@@ -176,11 +165,26 @@ impl<K: Kernel> Reconciler<K> {
         if !held.is_empty() {
             self.services.insert(key.clone(), held.into());
         }
-        self.limits.remove(key);
-        if !limits.is_empty() {
-            self.limits.insert(key.clone(), limits);
-        }
+        set_list(&mut self.limits, key, limits);
+        set_list(&mut self.presumed, key, plan.presumed.clone());
         warnings
+    }
+
+    fn uses_ipvs(&self, plan: &ServicePlan) -> bool {
+        self.settings.path == DataPath::Ipvs && !plan.contested
+    }
+
+    fn balancer<'a>(&'a self, plan: &'a ServicePlan, trusted: bool) -> Box<dyn Balancer + 'a> {
+        let dnat = Dnat { table: &self.table };
+        if !self.uses_ipvs(plan) {
+            return Box::new(dnat);
+        }
+        Box::new(Ipvs {
+            plan,
+            trusted,
+            missing: &self.servers.missing,
+            dnat,
+        })
     }
 
     /// Lets go of what an earlier run left and no Service has been staged for. Only the first call
@@ -223,8 +227,15 @@ impl<K: Kernel> Reconciler<K> {
         else {
             return true;
         };
-        // Our table from an earlier run names it, or kube-proxy bound its address for a Service.
-        spec.adoptable |= self.fronts.get(&front).is_some_and(|it| it.owner.is_none())
+        let route = Route {
+            address: front.address,
+            kind: RouteKind::Local,
+        };
+        let was_on_ipvs = self.routes.is_present(route)
+            || (self.table.entries(front)).contains(&Entry::Marker(Marker::Steered));
+        // An earlier run served it with IPVS, or kube-proxy bound its address for a Service.
+        spec.adoptable |= was_on_ipvs
+            && self.fronts.get(&front).is_some_and(|it| it.owner.is_none())
             || self.servers.is_adopting(front)
             || self.inheritance.contains(&front)
             || self.kernel.is_bound_by_kube_proxy(front.address);
@@ -242,9 +253,10 @@ impl<K: Kernel> Reconciler<K> {
         } = desired;
         let old = self.fronts.remove(&front).unwrap_or_default();
         let known_before = old.owner.as_ref().map(|_| &old.listed);
+        let translated = old.translated || self.table.translates(front);
         if front.protocol == Protocol::Udp {
             self.flows.follow_datagrams(front, known_before, &listed);
-        } else if owner.is_some() && self.table.translates(front) {
+        } else if owner.is_some() && translated {
             let before: Vec<_> = match known_before {
                 Some(before) => before.0.iter().map(|(target, _)| *target).collect(),
                 None => self.table.backends(front).collect(),
@@ -272,6 +284,7 @@ impl<K: Kernel> Reconciler<K> {
                     shared: shared.into(),
                     route,
                     listed,
+                    translated,
                 },
             );
         }
@@ -280,10 +293,7 @@ impl<K: Kernel> Reconciler<K> {
     fn set_server(&mut self, front: Socket, spec: Option<desired::ServerSpec>) {
         if spec.is_some() {
             self.stop_lingering(front);
-        } else if front.protocol != Protocol::Udp
-            && self.servers.exists(front)
-            && !self.lingering.contains_key(&front)
-        {
+        } else if self.servers.exists(front) && !self.lingering.contains_key(&front) {
             let address = front.address;
             let needs = [
                 (Shared::Owned(address), RouteKind::Local),
@@ -317,12 +327,20 @@ impl<K> Rotation for Reconciler<K> {
             .map(Into::into)
             .collect()
     }
+
+    fn unexplained(&self, front: Socket) -> Vec<SocketAddr> {
+        let Some(owner) = self.fronts.get(&front).and_then(|it| it.owner.as_ref()) else {
+            return self.carrying(front);
+        };
+        let presumed = self.presumed.get(owner).into_iter().flatten();
+        presumed.filter(|it| it.0 == front).map(|it| it.1).collect()
+    }
 }
 
-/// The routes that can stay as they are.
-fn sound(routes: Vec<(Route, bool)>) -> Vec<Route> {
-    routes
-        .into_iter()
-        .filter_map(|(route, sound)| sound.then_some(route))
-        .collect()
+/// Keeps no empty list.
+fn set_list<T>(lists: &mut HashMap<ServiceKey, Vec<T>>, key: &ServiceKey, list: Vec<T>) {
+    lists.remove(key);
+    if !list.is_empty() {
+        lists.insert(key.clone(), list);
+    }
 }

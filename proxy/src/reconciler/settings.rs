@@ -29,7 +29,7 @@ pub struct Settings {
     pub detect_local: DetectLocal,
     pub steering_mark: u32,
     pub node_port_range: RangeInclusive<u16>,
-    /// How long connections to a backend or front that is gone may last.
+    /// How long connections to a backend, or a virtual server, that is gone may last.
     pub drain_timeout: Duration,
     /// How often IPVS is compared in full, as far as that stays cheap.
     pub sync_period: Duration,

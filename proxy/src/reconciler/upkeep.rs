@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Instant};
 
-use super::{Reconciler, Report, report::Scope, service_id, sound};
+use super::{Reconciler, Report, report::Scope, service_id, table::Spared};
 use crate::{
     kernel::Kernel,
     model::{Protocol, ServiceKey, Socket},
@@ -29,7 +29,7 @@ impl<K: Kernel> Reconciler<K> {
     /// Reads our routes, routing rule and link again. The next commit corrects the routes.
     pub async fn observe_routes(&mut self, report: &mut Report) {
         match self.kernel.routes().await {
-            Ok(found) => report.repairs.routes += self.routes.observe(sound(found)),
+            Ok(found) => report.repairs.routes += self.routes.observe_with_faults(found),
             Err(error) => report.fail(Scope::Node, error),
         }
         if self.plumbed.take() == Some(true) {
@@ -98,8 +98,9 @@ impl<K: Kernel> Reconciler<K> {
     /// Takes every front away, and waits for open connections up to the drain timeout. The table
     /// itself is left, and is empty if nothing failed.
     pub async fn withdraw(&mut self) -> Report {
-        // The rule stays as it is, whatever mark this process was told of.
+        // The rule and the chains stay as they are, whatever this process's settings.
         self.plumbed = Some(true);
+        self.table.spared = Spared::Everything;
         self.prune();
         loop {
             let mut report = Report::default();
@@ -126,6 +127,10 @@ impl<K: Kernel> Reconciler<K> {
 
     pub fn has_limits(&self) -> bool {
         !self.limits.is_empty()
+    }
+
+    pub fn is_limited(&self, key: &ServiceKey) -> bool {
+        self.limits.contains_key(key)
     }
 
     /// The backends of each limited Service that are at their `max-connections`. IPVS's own

@@ -1,4 +1,4 @@
-//! Where objects come from: the API server and files. Kubernetes' wire format stops here.
+//! Where objects come from: the API server and files. Kubernetes' wire formats stop here.
 
 mod address;
 pub mod annotations;

@@ -10,12 +10,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{KubeProxy, Leftovers};
-use crate::{
-    config::Config,
-    kernel::TABLE,
-    model::{Role, Socket},
-    reconciler::DataPath,
-};
+use crate::{config::Config, kernel::TABLE, model::Socket, reconciler::DataPath};
 
 const QUICK_POLL: Duration = Duration::from_millis(400);
 const WATCH_POLL: Duration = Duration::from_secs(2);
@@ -55,10 +50,8 @@ impl Neighbour {
             path,
             situation: watch::Sender::default(),
         };
-        // Files alone do not describe the Services that kube-proxy serves.
-        let takes_over = config.policy.role == Role::Replace && config.uses_api();
         let mut news = task.situation.subscribe();
-        if !takes_over {
+        if !config.takes_over() {
             task.situation.send_modify(|it| {
                 it.excluded = Some(config.excluded_cidrs.clone());
                 it.starting = true;

@@ -1,10 +1,10 @@
 //! The IPVS data path: a virtual server on each front's real address.
 
-use super::{Balancer, has_inside_pool};
+use super::{Balancer, Dnat, has_inside_pool};
 use crate::{
     catalog::ClaimKind,
     kernel::{Route, RouteKind},
-    model::{Algorithm, Reason, Socket, TrafficPolicy, Warning},
+    model::{Algorithm, Family, Protocol, Reason, Socket, TrafficPolicy, Warning},
     plan::{Front, PortPlan, ServicePlan},
     reconciler::desired::{Clients, Desired, Entry, Listed, Marker, Routine, ServerSpec, Shared},
 };
@@ -15,6 +15,7 @@ pub(in crate::reconciler) struct Ipvs<'a> {
     pub trusted: bool,
     /// Schedulers that this kernel turned out not to have.
     pub missing: &'a [Algorithm],
+    pub dnat: Dnat<'a>,
 }
 
 impl Balancer for Ipvs<'_> {
@@ -47,6 +48,9 @@ impl Balancer for Ipvs<'_> {
                 }
             }
         }
+        if (port.family, port.protocol) == (Family::V6, Protocol::Udp) {
+            self.balance_large(port, fronts);
+        }
         fronts.append(&mut spares);
     }
 
@@ -63,6 +67,19 @@ impl Balancer for Ipvs<'_> {
 }
 
 impl Ipvs<'_> {
+    /// For the flows that begin with a datagram that IPVS would refuse as too big.
+    fn balance_large(&self, port: &PortPlan, fronts: &mut Vec<(Socket, Desired)>) {
+        let mut port = port.clone();
+        // The table's own affinity would take a client's other flows from IPVS too.
+        if port.affinity.take().is_some() {
+            port.scheduler = Algorithm::Sh.into();
+        }
+        self.dnat.balance(&port, fronts);
+        for (_, desired) in fronts {
+            desired.entries.push(Entry::Marker(Marker::LargeOnly));
+        }
+    }
+
     fn serve(&self, port: &PortPlan, front: &Front, desired: &mut Desired) {
         let address = front.socket.address;
         if front.owned {

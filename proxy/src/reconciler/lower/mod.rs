@@ -40,6 +40,11 @@ pub(super) fn lower(plan: &ServicePlan, balancer: &dyn Balancer) -> Vec<Vec<(Soc
     plan.ports.iter().map(lower_port).collect()
 }
 
+pub(super) fn limitations(plan: &ServicePlan, balancer: &dyn Balancer) -> Vec<Warning> {
+    let ports = plan.ports.iter();
+    ports.flat_map(|port| balancer.limitations(port)).collect()
+}
+
 fn common(port: &PortPlan, front: &Front, listed: Listed) -> Desired {
     let unserved = !port.has_backends(front.policy);
     // Where only other nodes have backends, a balancer should try one of them, not give up.

@@ -12,7 +12,7 @@ use super::desired::{ServerSpec, Target};
 use crate::model::{Algorithm, Protocol, Socket};
 
 /// Marks a virtual server as ours. The kernel stores flag bits that it does not know, so the proof
-/// is made with the server and lasts exactly as long, whatever happens to our table or process.
+/// is made with the server and outlasts our table and process. Another program's edit clears it.
 pub const TAG: Flags = Flags::from_bits(1 << 30);
 
 /// Stands for the weight of a real server whose other settings are not ours, so that it differs.
@@ -36,6 +36,8 @@ pub(super) struct Servers {
     pub missing: Vec<Algorithm>,
     /// What is left of the current round of comparisons.
     unverified: Vec<Socket>,
+    /// Calls of `verify` since the virtual servers were last listed.
+    unlisted_for: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]

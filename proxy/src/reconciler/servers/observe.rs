@@ -9,6 +9,7 @@ use crate::{kernel::Kernel, model::Socket};
 
 /// Keeps an idle node idle, at the price of a longer round in a large cluster.
 const CHEAP_CHECKS: usize = 8;
+const CHEAP_LIST: usize = 64;
 const LONGEST_ROUND_SECONDS: usize = 600;
 
 impl Servers {
@@ -17,6 +18,7 @@ impl Servers {
         let listed: HashMap<Socket, VirtualServer> = (kernel.virtual_servers().await?.into_iter())
             .filter_map(|entry| Some((front_of(entry.service.id)?, entry.service)))
             .collect();
+        self.unlisted_for = 0;
         let is_tagged = |front: &Socket| listed.get(front).is_some_and(|it| it.flags.contains(TAG));
         self.ceded.retain(is_tagged);
         let is_ours = |front: &Socket| {
@@ -75,7 +77,10 @@ impl Servers {
                 checked += 1;
             }
         }
-        if wrong > 0 || new_round {
+        // A round over few of ours is short, but a list has all of kube-proxy's too.
+        self.unlisted_for += 1;
+        let is_due = self.foreign.len() <= CHEAP_LIST || self.unlisted_for >= period;
+        if wrong > 0 || new_round && is_due {
             wrong += self.observe(kernel).await?;
         }
         Ok(wrong)

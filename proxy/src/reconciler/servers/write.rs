@@ -75,16 +75,13 @@ impl Servers {
             if report.blocks(*front) && !replaced && (spec.is_none() || !pool.is_empty()) {
                 continue;
             }
-            if spec.is_none() && datagrams {
-                requests.push(Request::DeleteService(id));
-                continue;
-            }
             for (target, weight) in actual
                 .servers
                 .iter()
                 .filter(|(it, _)| weight_in(pool, *it).is_none())
             {
-                if datagrams && spec.is_none_or(|spec| !spec.listed.is_serving(*target)) {
+                // A retired front drains even for UDP, so that answers on their way still arrive.
+                if datagrams && spec.is_some_and(|spec| !spec.listed.is_serving(*target)) {
                     requests.push(Request::DeleteServer(id, (*target).into()));
                 } else if *weight > 0 {
                     requests.push(Request::UpdateServer(

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use portway_nft::{Chain, rule::*};
 
 use super::{
+    oversize,
     sets::{Part, SetId},
     words::*,
 };
@@ -28,6 +29,15 @@ const BEFORE_NAT_HOOK: i32 = -101;
 const BEFORE_IPVS: i32 = -99;
 /// IPVS takes incoming packets at 99, and the nat hook is at 100.
 const AFTER_IPVS: i32 = 110;
+
+/// The chains whose rules depend on [`Ranges`].
+pub(super) const NAMING_RANGES: [&str; 5] = [
+    "prerouting",
+    "leave",
+    "guard_output",
+    "guard_forward",
+    "unallocated",
+];
 
 pub(super) struct Fixed<'a> {
     pub settings: &'a Settings,
@@ -66,8 +76,7 @@ impl Fixed<'_> {
             Chain::new("pod_leaves", self.pod_leaves()),
             Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
             Chain::new("chosen", self.chosen()),
-            Chain::new("steer", [self.readmit(), self.steer()].concat())
-                .filter(Hook::Prerouting, BEFORE_ROUTING),
+            Chain::new("steer", self.steer_incoming()).filter(Hook::Prerouting, BEFORE_ROUTING),
             Chain::new("steer_output", self.steer_output()).route(BEFORE_NAT_HOOK),
             Chain::new("unmark_output", self.unmark()).filter(Hook::Output, BEFORE_IPVS),
             Chain::new("unmark", self.unmark()).filter(Hook::Input, BEFORE_FIREWALLS),
@@ -84,7 +93,7 @@ impl Fixed<'_> {
         chains
     }
 
-    fn only(&self, part: Part, rules: Vec<Rule>) -> Vec<Rule> {
+    pub(super) fn only(&self, part: Part, rules: Vec<Rule>) -> Vec<Rule> {
         if self.parts.contains(&part) {
             rules
         } else {
@@ -92,7 +101,7 @@ impl Fixed<'_> {
         }
     }
 
-    fn each(&self, part: Part, rules: impl Fn(Ip) -> Vec<Rule>) -> Vec<Rule> {
+    pub(super) fn each(&self, part: Part, rules: impl Fn(Ip) -> Vec<Rule>) -> Vec<Rule> {
         self.only(
             part,
             Family::ALL.into_iter().map(Ip).flat_map(rules).collect(),
@@ -148,20 +157,13 @@ impl Fixed<'_> {
         [ranges, affinity].concat()
     }
 
-    /// A SYN from before the front existed has been through the nat hook; sent again, it would go
-    /// straight to IPVS.
-    fn readmit(&self) -> Vec<Rule> {
-        self.each(Part::Ipvs, |ip| {
-            vec![then(vec![is_new()], ip.drop_unlisted_sources())]
-        })
-    }
-
     fn balance(&self, clients: Clients) -> Vec<Rule> {
         let pick = self.each(Part::Dnat, |ip| {
-            vec![vec![dispatch(
-                concat(ip.front()),
-                ip.set(SetId::Pick(clients)),
-            )]]
+            if ip.0 == Family::V6 && self.parts.contains(&Part::Oversize) {
+                return oversize::pick(clients);
+            }
+            let picks = ip.set(SetId::Pick(clients));
+            vec![vec![dispatch(concat(ip.front()), picks)]]
         });
         [pick, self.each(Part::Ipvs, |ip| vec![ip.redirect(clients)])].concat()
     }
@@ -247,97 +249,12 @@ impl Fixed<'_> {
         [limit, remember].concat()
     }
 
-    fn run_chosen(&self, condition: Rule) -> Vec<Rule> {
+    pub(super) fn run_chosen(&self, condition: Rule) -> Vec<Rule> {
         if self.chosen().is_empty() {
             Vec::new()
         } else {
             vec![then(condition, [jump("chosen")])]
         }
-    }
-
-    /// The packets that a routing rule must deliver to IPVS.
-    fn steered(&self, ip: Ip) -> [Rule; 2] {
-        [
-            vec![ip.is_marked(Marker::Steered), is_not_local()],
-            vec![
-                ip.goes_to(SetId::Lingering),
-                has(ct("state"), "established"),
-                is_not_local(),
-            ],
-        ]
-    }
-
-    /// The host's own packets need it too: IPVS leaves a packet for a backend on this node's network
-    /// on the route that it had.
-    fn steer_output(&self) -> Vec<Rule> {
-        // Once steered, a refusal would have to come from an address that is not local.
-        let refused = self.each(Part::Ipvs, |ip| {
-            vec![vec![ip.is_marked(Marker::Refused), is_new(), ACCEPT]]
-        });
-        // A local route is as wide as the loopback device, and SCTP does not always recover from a
-        // "too big" error that arrives while it is sending.
-        let narrow = self.only(
-            Part::Ipvs,
-            vec![vec![
-                Ip(Family::V4).is_marked(Marker::Front),
-                allow_fragments(),
-            ]],
-        );
-        [refused, narrow, self.steer()].concat()
-    }
-
-    fn steer(&self) -> Vec<Rule> {
-        let mark = meta(MetaKey::Mark);
-        let set_mark = assign(mark.clone(), or(mark, number(self.settings.steering_mark)));
-        self.each(Part::Ipvs, |ip| {
-            // The kernel cannot send an IPv4 "too big" error from an address that is not local.
-            let allow_fragments = (ip.0 == Family::V4).then(allow_fragments);
-            self.steered(ip)
-                .map(|rule| {
-                    then(
-                        rule,
-                        [set_mark.clone()]
-                            .into_iter()
-                            .chain(allow_fragments.clone()),
-                    )
-                })
-                .into()
-        })
-    }
-
-    fn unmark(&self) -> Vec<Rule> {
-        let (mark, bit) = (meta(MetaKey::Mark), self.settings.steering_mark);
-        let unmarked = vec![is(and(mark.clone(), number(bit)), number(0)), ACCEPT];
-        let clear = assign(mark.clone(), and(mark, number(!bit)));
-        let ours = self.each(Part::Ipvs, |ip| {
-            // A packet that was steered may since have been translated.
-            (self
-                .steered(ip)
-                .into_iter()
-                .chain([ip.was_marked(Marker::Steered)]))
-            .map(|rule| then(rule, [clear.clone()]))
-            .collect()
-        });
-        [self.only(Part::Ipvs, vec![unmarked]), ours].concat()
-    }
-
-    /// What IPVS did not take must not reach a server on the host. A first packet is dropped, not
-    /// refused, so that the client tries again after a repair.
-    fn guard_input(&self) -> Vec<Rule> {
-        let stray = self.each(Part::Ipvs, |ip| {
-            let owned = vec![is_in(ip.destination(), ip.set(SetId::Owned))];
-            [owned]
-                .into_iter()
-                .chain(self.steered(ip))
-                .map(|rule| then(rule, [jump("stray")]))
-                .collect()
-        });
-        let replies = self.only(
-            Part::Ipvs,
-            vec![vec![is(ct("direction"), word("reply")), ACCEPT]],
-        );
-        // A connection to a backend on the host's network never reaches postrouting.
-        [replies, stray, self.run_chosen(vec![is_new()])].concat()
     }
 
     fn guard_output(&self) -> Vec<Rule> {

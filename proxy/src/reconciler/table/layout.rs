@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use portway_nft::Layout;
 
 use super::{
-    chains::Fixed,
+    chains::{Fixed, NAMING_RANGES},
     sets::{Item, Part, SetId},
 };
 use crate::{
@@ -29,6 +29,17 @@ pub(super) struct Shape {
     parts: BTreeSet<Part>,
     routines: BTreeSet<(Family, Protocol, Routine)>,
     ranges: Option<Ranges>,
+}
+
+/// Which chains of an earlier run are left as they are.
+#[derive(Clone, Copy, Default)]
+pub(in crate::reconciler) enum Spared {
+    #[default]
+    Nothing,
+    /// Those that name the cluster's ranges, until these are known. The others cannot wait: a
+    /// manifest's Service may be the way to the API server.
+    Ranges,
+    Everything,
 }
 
 impl Usage {
@@ -89,29 +100,27 @@ impl Shape {
         self
     }
 
-    /// Without `fixed`, the chains of an earlier run are left as they are.
-    pub fn layout(&self, settings: &Settings, fallback: &Ranges, fixed: bool) -> Layout {
+    pub fn layout(&self, settings: &Settings, fallback: &Ranges, spared: Spared) -> Layout {
         let sets = (SetId::ALL.iter().filter(|set| self.has(set.part())))
             .flat_map(|set| Family::ALL.map(|family| set.define(family)));
-        let mut chains: Vec<_> = self
-            .routines
-            .iter()
+        let routines = self.routines.iter();
+        let fixed = Fixed {
+            settings,
+            ranges: self.ranges.as_ref().unwrap_or(fallback),
+            parts: &self.parts,
+        };
+        let (defaults, chains) = routines
             .map(|(family, protocol, it)| it.chain(*family, *protocol))
-            .collect();
-        if fixed {
-            let ranges = self.ranges.as_ref().unwrap_or(fallback);
-            chains.extend(
-                Fixed {
-                    settings,
-                    ranges,
-                    parts: &self.parts,
-                }
-                .chains(),
-            );
-        }
+            .chain(fixed.chains())
+            .partition(|it| match spared {
+                Spared::Nothing => false,
+                Spared::Ranges => !self.is_final() && NAMING_RANGES.contains(&&*it.name),
+                Spared::Everything => true,
+            });
         Layout {
             sets: sets.collect(),
             chains,
+            defaults,
         }
     }
 }

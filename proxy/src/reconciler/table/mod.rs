@@ -3,16 +3,18 @@
 mod affinity;
 mod chains;
 mod layout;
+mod oversize;
 mod routines;
 mod sets;
 mod stages;
+mod steering;
 mod words;
 mod write;
 
 use std::collections::{HashMap, HashSet};
 
 use portway_nft::{Element, Error};
-pub(super) use stages::Stage;
+pub(super) use {layout::Spared, stages::Stage};
 
 use self::{
     layout::{Shape, Usage},
@@ -44,8 +46,7 @@ pub(super) struct Table {
     applied: Option<Shape>,
     /// The kernel may have chains or sets that are no longer needed.
     untrimmed: bool,
-    /// The table was there before this run.
-    inherited: bool,
+    pub spared: Spared,
     pub ranges: Option<Ranges>,
     /// Used for a new table until `ranges` is known.
     pub configured_ranges: Ranges,
@@ -64,7 +65,9 @@ impl Table {
     /// Takes what an earlier run left as wanted, and returns its fronts.
     pub fn adopt(&mut self, kernel: &mut impl Kernel) -> Result<Vec<Socket>, Error> {
         let contents = read(kernel)?;
-        self.inherited = contents.exists;
+        if contents.exists {
+            self.spared = Spared::Ranges;
+        }
         self.untrimmed = true;
         self.junk = contents.junk;
         self.shared.adopt(contents.shared);
@@ -80,7 +83,9 @@ impl Table {
     /// Reads the kernel's table again, and returns how many fronts and elements were not as thought.
     pub fn observe(&mut self, kernel: &mut impl Kernel) -> Result<usize, Error> {
         let mut contents = read(kernel)?;
-        self.inherited &= contents.exists;
+        if !contents.exists {
+            self.spared = Spared::Nothing;
+        }
         (self.applied, self.untrimmed) = (None, true);
         let mut wrong = self.shared.observe(contents.shared) + contents.junk.len();
         self.junk = contents.junk;
@@ -220,9 +225,8 @@ impl Table {
         {
             return Ok(());
         }
-        self.untrimmed = true;
         self.apply(kernel, settings, shape.clone()).await?;
-        kernel.trim(&shape.layout(settings, &self.configured_ranges, true))?;
+        kernel.trim(&shape.layout(settings, &self.configured_ranges, self.spared))?;
         self.untrimmed = false;
         Ok(())
     }
@@ -236,9 +240,9 @@ impl Table {
         if self.applied.as_ref() == Some(&shape) {
             return Ok(false);
         }
-        let fixed = shape.is_final() || !self.inherited;
+        self.untrimmed = true;
         let wrote = kernel
-            .ensure(&shape.layout(settings, &self.configured_ranges, fixed))
+            .ensure(&shape.layout(settings, &self.configured_ranges, self.spared))
             .await?;
         self.applied = Some(shape);
         Ok(wrote)

@@ -40,6 +40,7 @@ pub(super) enum Part {
     Dnat,
     Affinity,
     Limits,
+    Oversize,
     PodInterfaces,
 }
 
@@ -96,6 +97,7 @@ sets! {
     Affinity "affinity" Self::Affinity,
     Limits "limit" Self::Limit,
     Limits "counts" Self::Counts,
+    Oversize "large_only" Self::Marker(Marker::LargeOnly),
     PodInterfaces "pods" Self::Pods,
 }
 
@@ -268,9 +270,7 @@ pub(super) fn decode_front(key: &[Value]) -> Option<Socket> {
     else {
         return None;
     };
-    let protocol = Protocol::ALL
-        .into_iter()
-        .find(|it| it.number() == *protocol)?;
+    let protocol = Protocol::from_number(*protocol)?;
     Some(Socket::new(*address, *port, protocol))
 }
 

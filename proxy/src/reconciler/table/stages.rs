@@ -21,10 +21,10 @@ pub(super) struct Life {
 
 impl Entry {
     pub(super) fn stage(self, adding: bool, life: Life) -> Stage {
-        use Marker::{Dropped, KeepSource, MasqueradePods, Refused, Steered, Sticky};
+        use Marker::{Dropped, KeepSource, LargeOnly, MasqueradePods, Refused, Steered, Sticky};
         match (self, adding) {
             (
-                Self::Marker(Steered | Refused | Dropped | Sticky)
+                Self::Marker(Steered | Refused | Dropped | Sticky | LargeOnly)
                 | Self::Redirect(..)
                 | Self::Slot(..)
                 | Self::Run(Routine::Pick { .. }),

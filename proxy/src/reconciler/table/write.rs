@@ -41,8 +41,12 @@ impl Table {
                     Shared::Hairpin(_) | Shared::Lingering(_) => Scope::Table,
                 };
                 // An address is taken from its previous server only when all its ports are ready.
-                let held_back =
-                    matches!(shared, Shared::Sealed(address) if adding && report.touches(address));
+                // Its guard stays for as long as its route does.
+                let held_back = match shared {
+                    Shared::Sealed(address) => adding && report.touches(address),
+                    Shared::Owned(address) => !adding && report.blocks_address(address),
+                    Shared::Hairpin(_) | Shared::Lingering(_) => false,
+                };
                 if stages.contains(&shared.stage(adding)) && !held_back {
                     groups.push((scope, vec![(adding, Item::Shared(shared))]));
                 }

@@ -23,6 +23,8 @@ pub struct State {
     pub sets: BTreeMap<String, BTreeSet<Element>>,
     pub servers: BTreeMap<Socket, (VirtualServer, BTreeMap<SocketAddr, RealServer>)>,
     pub routes: BTreeSet<Route>,
+    /// Routes whose source address has gone.
+    pub unsound: BTreeSet<Route>,
     pub mark: Option<u32>,
 }
 
@@ -34,6 +36,8 @@ pub struct Fake {
     /// After so many more writes none has any effect, as if the process were killed.
     pub lifetime: Option<usize>,
     pub writes: usize,
+    /// Of virtual servers.
+    pub listings: usize,
     /// Writes that the real kernel would have refused too.
     pub refusals: Vec<String>,
 }
@@ -163,6 +167,9 @@ impl Kernel for Fake {
             for set in &layout.sets {
                 state.sets.entry(set.name.to_string()).or_default();
             }
+            for chain in &layout.defaults {
+                (state.chains.entry(chain.name.clone())).or_insert(chain.clone());
+            }
             state
                 .chains
                 .extend(layout.chains.iter().map(|it| (it.name.clone(), it.clone())));
@@ -215,6 +222,7 @@ impl Kernel for Fake {
             service: *service,
             stats: Stats::default(),
         };
+        self.listings += 1;
         self.read(|state| state.servers.values().map(entry).collect())
     }
 
@@ -259,13 +267,17 @@ impl Kernel for Fake {
     }
 
     async fn routes(&mut self) -> anyhow::Result<Vec<(Route, bool)>> {
-        self.read(|state| state.routes.iter().map(|route| (*route, true)).collect())
+        self.read(|state| {
+            let routes = state.routes.iter();
+            Vec::from_iter(routes.map(|it| (*it, !state.unsound.contains(it))))
+        })
     }
 
     async fn write_routes(&mut self, routes: &[Route], adding: bool) -> Vec<anyhow::Result<()>> {
         let write = |route: &Route| {
             self.transact(|state| {
                 state.routes.remove(route);
+                state.unsound.remove(route);
                 state.routes.extend(adding.then_some(*route));
                 Ok(())
             })?;

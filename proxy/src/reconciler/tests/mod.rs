@@ -1,6 +1,7 @@
 //! Whatever happened before, the kernel ends up as if it had been programmed from nothing.
 
 mod fake;
+mod neighbours;
 mod objects;
 
 use std::{
@@ -80,6 +81,13 @@ impl Proxy {
         self.reconciler.kernel()
     }
 
+    fn guard_range(&mut self, guarded: bool) {
+        self.reconciler.set_ranges(Ranges {
+            pods: self.catalog.pod_sources().to_vec(),
+            services: Vec::from_iter(guarded.then(|| "10.96.0.0/16".parse().unwrap())),
+        });
+    }
+
     async fn sync(&mut self, mut report: Report) -> usize {
         for key in [self.catalog.take_dirty(), std::mem::take(&mut self.restage)].concat() {
             let plan = plan::plan(&self.catalog, &key, Some(&self.reconciler));
@@ -128,7 +136,8 @@ impl Proxy {
 fn describe(state: &State) -> Vec<String> {
     let mut lines = vec![format!("{:?}", state.mark)];
     lines.extend(state.chains.values().map(|it| format!("{it:?}")));
-    lines.extend(state.routes.iter().map(|it| format!("{it:?}")));
+    let routes = state.routes.iter();
+    lines.extend(routes.map(|it| format!("{it:?} {}", state.unsound.contains(it))));
     lines.extend(state.servers.values().map(|it| format!("{it:?}")));
     for (name, elements) in &state.sets {
         lines.push(name.clone());
@@ -147,7 +156,7 @@ fn describe(state: &State) -> Vec<String> {
 }
 
 fn tamper(state: &mut State, rng: &mut Rng) {
-    let kind = rng.u8(..6);
+    let kind = rng.u8(..7);
     let mut spared = || rng.u8(..4) > 0;
     match kind {
         0 => (state.chains, state.sets) = Default::default(),
@@ -161,6 +170,7 @@ fn tamper(state: &mut State, rng: &mut Rng) {
             .values_mut()
             .for_each(|(_, real)| real.retain(|_, _| spared())),
         4 => state.routes.retain(|_| spared()),
+        5 => state.unsound = state.routes.clone(),
         _ => state.mark = None,
     }
 }
@@ -184,6 +194,7 @@ async fn check(seed: u64, faults: bool) {
             }
         }
         let event = rng.u8(..12);
+        proxy.guard_range(rng.u8(..4) == 0);
         if faults {
             proxy.kernel().flaky = (event < 4).then(|| (0.2, rng.fork()));
             proxy.kernel().lifetime = (event == 11).then(|| rng.usize(..8));
@@ -212,6 +223,7 @@ async fn check(seed: u64, faults: bool) {
         }
     }
 
+    proxy.guard_range(false);
     let state = proxy.settle().await;
     let (found, expected) = (
         describe(&state),

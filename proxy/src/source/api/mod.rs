@@ -12,7 +12,7 @@ mod retry;
 mod tests;
 mod watch;
 
-use std::{path::Path, sync::Arc, time::Instant};
+use std::{collections::BTreeSet, net::SocketAddr, path::Path, sync::Arc, time::Instant};
 
 use anyhow::Context;
 use futures::FutureExt;
@@ -28,7 +28,7 @@ use self::{
     optional::{IMPORTS, SERVICE_CIDRS},
     watch::{Timeouts, Watch},
 };
-pub(crate) use self::{retry::Retry, watch::describe};
+pub(crate) use self::{optional::IMPORT_CRD, retry::Retry, watch::describe};
 use super::wire;
 use crate::model::{Kind, Update};
 
@@ -108,6 +108,13 @@ impl Api {
     /// The server's host, without brackets, and its port.
     pub fn server(&self) -> (String, u16) {
         self.server.clone()
+    }
+
+    /// The server's addresses, sorted.
+    pub async fn addresses(&self) -> std::io::Result<Vec<SocketAddr>> {
+        let found = tokio::net::lookup_host(&self.server).await?;
+        let canonical = found.map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()));
+        Ok(BTreeSet::from_iter(canonical).into_iter().collect())
     }
 
     /// When the stalest watch last heard from the server; `None` until each has. Watches are

@@ -18,6 +18,8 @@ use crate::source::wire::Wire;
 /// Built-in kinds come with an upgrade, so they are looked for this many times less often.
 const BUILT_IN_PATIENCE: u32 = 60;
 
+pub const IMPORT_CRD: &str = "serviceimports.multicluster.x-k8s.io";
+
 #[derive(Clone, Copy)]
 pub struct Optional {
     /// The preferred one first.
@@ -31,7 +33,7 @@ pub const IMPORTS: Optional = Optional {
         ["v1beta1", "v1alpha1"],
         "serviceimports",
     ),
-    crd: Some("serviceimports.multicluster.x-k8s.io"),
+    crd: Some(IMPORT_CRD),
 };
 
 pub const SERVICE_CIDRS: Optional = Optional {

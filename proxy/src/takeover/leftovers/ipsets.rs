@@ -125,11 +125,6 @@ fn front(entry: &[u8]) -> Option<Socket> {
     let (_, bytes) = attributes(find(entry, ENTRY_ADDRESS)?).next()?;
     let address = (<[u8; 4]>::try_from(bytes).map(IpAddr::from))
         .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from));
-    let protocol = match i32::from(*find(entry, ENTRY_PROTOCOL)?.first()?) {
-        libc::IPPROTO_TCP => Protocol::Tcp,
-        libc::IPPROTO_UDP => Protocol::Udp,
-        libc::IPPROTO_SCTP => Protocol::Sctp,
-        _ => return None,
-    };
+    let protocol = Protocol::from_number(*find(entry, ENTRY_PROTOCOL)?.first()?)?;
     Some(Socket::new(address.ok()?, port(entry)?, protocol))
 }

@@ -12,7 +12,11 @@ use crate::source::{
 
 const SERVICES: &[u8] = include_bytes!("testdata/services.pb");
 
-fn read(mut reader: impl Reader, data: &[u8], step: usize) -> Result<(Listing, Position), BoxError> {
+fn read(
+    mut reader: impl Reader,
+    data: &[u8],
+    step: usize,
+) -> Result<(Listing, Position), BoxError> {
     let mut listing = Listing::default();
     for part in data.chunks(step) {
         reader.push(part, &mut listing)?;

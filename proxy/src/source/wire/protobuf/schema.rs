@@ -70,7 +70,11 @@ pub const SLICE: Schema = &[
     (4, "addressType", Text),
 ];
 
-const SLICE_PORT: Type = Message(&[(1, "name", Text), (2, "protocol", Text), (3, "port", Number)]);
+const SLICE_PORT: Type = Message(&[
+    (1, "name", Text),
+    (2, "protocol", Text),
+    (3, "port", Number),
+]);
 
 const ENDPOINT: Type = Message(&[
     (1, "addresses", List(&Text)),
