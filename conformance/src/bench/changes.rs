@@ -13,6 +13,7 @@ use super::dataset::{self, Dataset, Name, Slice, endpoint_ip};
 use super::probe::{self, ANY};
 use super::results::Figure;
 use super::session::{Budget, Samples, Session};
+use super::storage::Etcd;
 use crate::net::{Node, SERVICE_CIDR};
 use crate::wait::{in_parallel, lock};
 
@@ -46,9 +47,11 @@ pub fn single(session: &Session) -> Result<Samples> {
     Ok(samples)
 }
 
-/// Changes keep to a timetable, whether or not the proxy keeps up.
+/// Changes keep to a timetable, whether or not the proxy keeps up. They are written to etcd, and
+/// timed from its reply, since the API server cannot take so many writes on a small machine.
 pub fn stream(session: &Session) -> Result<Samples> {
     let (rate, length) = (session.options.rate, session.options.stream);
+    let etcd = Etcd::connect()?;
     let (prober, before) = (session.prober().sparing(), session.cpu()?);
     let (next, written, start) = (AtomicU32::new(0), AtomicU32::new(0), Instant::now());
     let times = thread::scope(|scope| {
@@ -62,7 +65,9 @@ pub fn stream(session: &Session) -> Result<Samples> {
                 }
                 thread::sleep(due.saturating_sub(start.elapsed()));
                 let service = nth_service(session, n);
-                let first = session.dataset.change(service, session.shape)?;
+                let endpoints = session.dataset.fresh(session.shape.endpoints)?;
+                let first = endpoint_ip(endpoints.start);
+                etcd.change(service, endpoints)?;
                 let (replied, target) = (Instant::now(), probe::tcp(dataset::cluster_ip(service)));
                 written.fetch_add(1, Ordering::Relaxed);
                 if n.is_multiple_of(TIMED_EVERY) {

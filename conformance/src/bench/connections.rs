@@ -1,8 +1,10 @@
 //! What the programmed rules cost a connection.
 //!
 //! A pod connects to ClusterIPs, and to an endpoint directly through the same node. An outside host
-//! connects to NodePorts. The three take turns, so that they meet the same noise.
+//! connects to NodePorts, and as a control to an endpoint by a route that avoids the node. They take
+//! turns, so that they meet the same noise, and proxies are compared by their ratios to the control.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -16,9 +18,13 @@ use super::{backend, dataset, probe};
 use crate::net::Node;
 use crate::wait::patience;
 
-const ROUNDS: usize = 7;
-const CONNECTIONS: usize = 300;
-const ROUND: Duration = Duration::from_millis(120);
+const ROUNDS: usize = 15;
+/// In a round, each way makes so many runs of so many connections.
+const TURNS: usize = 20;
+const CONNECTIONS: usize = 20;
+/// And so many streams of this length.
+const STREAMS: usize = 3;
+const STREAM: Duration = Duration::from_millis(40);
 
 pub fn measure(session: &Session) -> Result<Samples> {
     let (rig, shape) = (&session.rig, session.shape);
@@ -29,7 +35,13 @@ pub fn measure(session: &Session) -> Result<Samples> {
         .filter_map(dataset::node_port)
         .map(|port| SocketAddr::new(Node::A.ips().v4, port))
         .collect();
-    let ways: [(_, Vec<SocketAddr>, _, _); 3] = [
+    let ways: [(_, Vec<SocketAddr>, _, _); 4] = [
+        (
+            &rig.outside,
+            direct.clone(),
+            Figure::ConnectControl,
+            Figure::ThroughputControl,
+        ),
         (
             &rig.pod,
             direct,
@@ -51,13 +63,25 @@ pub fn measure(session: &Session) -> Result<Samples> {
     ];
     let mut samples = Vec::new();
     for _ in 0..ROUNDS {
-        for (client, addresses, set_up, flow) in &ways {
-            samples.push((*set_up, client.enter(|| set_up_time(addresses))?));
+        let mut round: BTreeMap<Figure, Vec<f64>> = BTreeMap::new();
+        for turn in 0..TURNS {
+            for (client, addresses, figure, _) in &ways {
+                let addresses = addresses.iter().cycle().skip(turn * CONNECTIONS);
+                let times = client.enter(|| set_up_times(addresses.take(CONNECTIONS)))?;
+                round.entry(*figure).or_default().extend(times);
+            }
+        }
+        for (client, addresses, _, figure) in ways.iter().cycle().take(STREAMS * ways.len()) {
             rig.backend.flood(true);
             let gigabits = client.enter(|| throughput(addresses[0]));
             rig.backend.flood(false);
-            samples.push((*flow, gigabits?));
+            round.entry(*figure).or_default().push(gigabits?);
         }
+        samples.extend(
+            round
+                .iter()
+                .map(|(figure, all)| (*figure, quantile(all, 0.5))),
+        );
     }
     Ok(samples)
 }
@@ -76,23 +100,17 @@ fn connect(address: SocketAddr) -> Result<(Socket, Duration)> {
     Ok((socket, time))
 }
 
-/// The median of a round, in seconds.
-fn set_up_time(addresses: &[SocketAddr]) -> Result<f64> {
-    let (start, mut times) = (Instant::now(), Vec::new());
-    for &address in addresses.iter().cycle().take(CONNECTIONS) {
-        times.push(connect(address)?.1.as_secs_f64());
-        if start.elapsed() > ROUND {
-            break;
-        }
-    }
-    Ok(quantile(&times, 0.5))
+/// In seconds.
+fn set_up_times<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> Result<Vec<f64>> {
+    let times = addresses.map(|&address| Ok(connect(address)?.1.as_secs_f64()));
+    times.collect()
 }
 
 /// Of one connection, in gigabits a second.
 fn throughput(address: SocketAddr) -> Result<f64> {
     let (mut socket, mut buffer) = (connect(address)?.0, vec![0; 1 << 18]);
     let (start, mut bytes) = (Instant::now(), 0);
-    while start.elapsed() < ROUND {
+    while start.elapsed() < STREAM {
         bytes += socket.read(&mut buffer)?;
     }
     Ok(8e-9 * bytes as f64 / start.elapsed().as_secs_f64())

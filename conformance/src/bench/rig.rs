@@ -26,6 +26,7 @@ impl Rig {
         world
             .node(A)
             .run(&["ip", "route", "add", &range, "via", &via])?;
+        outside.run(&["ip", "route", "add", &range, "via", &via])?;
         // So that an endpoint which is listed as node A's answers through it.
         world.node(B).route(outside.ips.range(), A.ips())?;
         // Reads the program from disk, which only its first start would have to.

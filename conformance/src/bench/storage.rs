@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::ByteString;
 use serde_json::json;
 
-use super::dataset::{Name, Shape, cluster_ip, loaded_slice, node_port, spec};
+use super::dataset::{Name, Shape, Slice, cluster_ip, loaded_slice, node_port, spec};
 use crate::cluster::Api;
 use crate::wait::{block_on, eventually};
 
@@ -27,11 +27,37 @@ enum Kind {
     Service,
 }
 
+pub struct Etcd(kube::Client);
+
+impl Etcd {
+    pub fn connect() -> Result<Self> {
+        let config = kube::Config::new("http://127.0.0.1:2379".parse()?);
+        Ok(Self(block_on(async { kube::Client::try_from(config) })?))
+    }
+
+    /// Replaces a Service's endpoints with remote ones.
+    pub fn change(&self, service: u32, endpoints: Range<u32>) -> Result<()> {
+        let name = Name::of(service);
+        let slice = Slice::new(&name).with(endpoints, |_| false);
+        self.put(vec![stored_slice(service, &slice)])
+    }
+
+    fn put(&self, objects: Vec<(String, String)>) -> Result<()> {
+        let puts = objects.into_iter().map(|(key, value)| {
+            let [key, value] = [format!("{PREFIX}/{key}"), value].map(|it| ByteString(it.into()));
+            json!({ "requestPut": { "key": key, "value": value } })
+        });
+        let body = serde_json::to_vec(&json!({ "success": Vec::from_iter(puts) }))?;
+        let request = http::Request::post("/v3/kv/txn").body(body)?;
+        block_on(self.0.request_text(request)).context("writing to etcd")?;
+        Ok(())
+    }
+}
+
 /// Stores these Services' slices, and the Services themselves from `first_new` on. Returns once the
 /// API server's cache has them all.
 pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> Result<()> {
-    let config = kube::Config::new("http://127.0.0.1:2379".parse()?);
-    let etcd = block_on(async { kube::Client::try_from(config) })?;
+    let etcd = Etcd::connect()?;
     let new = first_new..services.end;
     // Addresses first, or the API server would set about repairing the Services.
     for (kind, services) in [
@@ -41,18 +67,9 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
     ] {
         let mut last = None;
         for batch in Vec::from_iter(services).chunks(PUTS_PER_WRITE) {
-            let puts: Vec<_> = (batch.iter())
-                .map(|&service| {
-                    let (key, value) = object(kind, service, shape);
-                    last = Some(key.clone());
-                    let [key, value] =
-                        [format!("{PREFIX}/{key}"), value].map(|it| ByteString(it.into()));
-                    json!({ "requestPut": { "key": key, "value": value } })
-                })
-                .collect();
-            let body = serde_json::to_vec(&json!({ "success": puts }))?;
-            let request = http::Request::post("/v3/kv/txn").body(body)?;
-            block_on(etcd.request_text(request)).context("writing to etcd")?;
+            let objects = Vec::from_iter(batch.iter().map(|&it| object(kind, it, shape)));
+            last = objects.last().map(|(key, _)| key.clone());
+            etcd.put(objects)?;
         }
         let Some(last) = last else { continue };
         let Name { namespace, name } = Name::of(shape.services - 1);
@@ -82,38 +99,45 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
 fn object(kind: Kind, service: u32, shape: Shape) -> (String, String) {
     let (id, ip) = (Name::of(service), cluster_ip(service).ip());
     let Name { namespace, name } = &id;
-    let stamp = |kind: u8| {
-        format!(
-            r#""uid":"00000000-0000-4000-800{kind}-{service:012x}","creationTimestamp":"{CREATED}""#
-        )
-    };
-    let metadata = |kind, version, fields| {
-        format!(
-            r#""metadata":{{"namespace":"{namespace}",{},"managedFields":[{{"manager":"bench","operation":"Update","apiVersion":"{version}","time":"{CREATED}","fieldsType":"FieldsV1","fieldsV1":{fields}}}],"#,
-            stamp(kind)
-        )
-    };
-    let slice = || {
-        let stored = metadata(1, "discovery.k8s.io/v1", SLICE_FIELDS);
-        let text = loaded_slice(&id, service, shape).text();
-        text.replacen(r#""metadata":{"#, &stored, 1)
-    };
-    let address = || {
-        format!(
-            r#"{{"apiVersion":"networking.k8s.io/v1","kind":"IPAddress","metadata":{{"name":"{ip}",{},"labels":{{"ipaddress.kubernetes.io/ip-family":"IPv4","ipaddress.kubernetes.io/managed-by":"ipallocator.k8s.io"}}}},"spec":{{"parentRef":{{"group":"","resource":"services","namespace":"{namespace}","name":"{name}"}}}}}}"#,
-            stamp(2)
-        )
-    };
-    let object = || {
-        format!(
-            r#"{{"apiVersion":"v1","kind":"Service",{}"name":"{name}","labels":{{"app":"{name}"}}}},"spec":{{"clusterIP":"{ip}","clusterIPs":["{ip}"],"ipFamilies":["IPv4"],"ipFamilyPolicy":"SingleStack","selector":{{"app":"{name}"}},{}}}}}"#,
-            metadata(3, "v1", SERVICE_FIELDS),
-            spec(node_port(service))
-        )
-    };
     match kind {
-        Kind::Slice => (format!("endpointslices/{namespace}/{name}-0"), slice()),
-        Kind::Address => (format!("ipaddresses/{ip}"), address()),
-        Kind::Service => (format!("services/specs/{namespace}/{name}"), object()),
+        Kind::Slice => stored_slice(service, &loaded_slice(&id, service, shape)),
+        Kind::Address => (
+            format!("ipaddresses/{ip}"),
+            format!(
+                r#"{{"apiVersion":"networking.k8s.io/v1","kind":"IPAddress","metadata":{{"name":"{ip}",{},"labels":{{"ipaddress.kubernetes.io/ip-family":"IPv4","ipaddress.kubernetes.io/managed-by":"ipallocator.k8s.io"}}}},"spec":{{"parentRef":{{"group":"","resource":"services","namespace":"{namespace}","name":"{name}"}}}}}}"#,
+                stamp(kind, service)
+            ),
+        ),
+        Kind::Service => (
+            format!("services/specs/{namespace}/{name}"),
+            format!(
+                r#"{{"apiVersion":"v1","kind":"Service",{}"name":"{name}","labels":{{"app":"{name}"}}}},"spec":{{"clusterIP":"{ip}","clusterIPs":["{ip}"],"ipFamilies":["IPv4"],"ipFamilyPolicy":"SingleStack","selector":{{"app":"{name}"}},{}}}}}"#,
+                metadata(kind, service, "v1", SERVICE_FIELDS),
+                spec(node_port(service))
+            ),
+        ),
     }
+}
+
+fn stored_slice(service: u32, slice: &Slice) -> (String, String) {
+    let Name { namespace, name } = slice.service;
+    let stored = metadata(Kind::Slice, service, "discovery.k8s.io/v1", SLICE_FIELDS);
+    let text = slice.text().replacen(r#""metadata":{"#, &stored, 1);
+    (format!("endpointslices/{namespace}/{name}-0"), text)
+}
+
+/// The start of `metadata`, with what the API server would have added.
+fn metadata(kind: Kind, service: u32, version: &str, fields: &str) -> String {
+    format!(
+        r#""metadata":{{"namespace":"{}",{},"managedFields":[{{"manager":"bench","operation":"Update","apiVersion":"{version}","time":"{CREATED}","fieldsType":"FieldsV1","fieldsV1":{fields}}}],"#,
+        Name::of(service).namespace,
+        stamp(kind, service)
+    )
+}
+
+fn stamp(kind: Kind, service: u32) -> String {
+    let kind = kind as u8;
+    format!(
+        r#""uid":"00000000-0000-4000-800{kind}-{service:012x}","creationTimestamp":"{CREATED}""#
+    )
 }

@@ -108,13 +108,32 @@ impl Subject<'_> {
             true => Kind::KubeProxyIpvs,
             false => Kind::KubeProxyNftables,
         };
-        let percent = 100.0 * (self.series.median() / self.of(peer)?.median() - 1.0);
+        let theirs = self.steadied(Key {
+            proxy: peer,
+            ..self.key
+        })?;
+        let percent = 100.0 * (self.steadied(self.key)? / theirs - 1.0);
         let measured = format!("{percent:+.1}% against {}", title(peer));
         Some((
             measured,
             "at most 5% worse".to_owned(),
             Some(worse * percent <= 5.0),
         ))
+    }
+
+    /// A figure's median. For connections, that of its ratio to the same round's control.
+    fn steadied(&self, key: Key) -> Option<f64> {
+        let figure = match key.figure {
+            Figure::ConnectClusterIp | Figure::ConnectNodePort => Figure::ConnectControl,
+            Figure::ThroughputClusterIp | Figure::ThroughputNodePort => Figure::ThroughputControl,
+            _ => return Some(self.results.series.get(&key)?.median()),
+        };
+        let [own, control] = [key, Key { figure, ..key }].map(|it| self.results.series.get(&it));
+        let (Series::Samples(own), Series::Samples(control)) = (own?, control?) else {
+            return None;
+        };
+        let ratios = own.iter().zip(control).map(|(own, control)| own / control);
+        Some(quantile(&Vec::from_iter(ratios), 0.5))
     }
 
     /// Against the smallest size at which the figure was taken.
@@ -126,7 +145,7 @@ impl Subject<'_> {
                     ..*key
                 } == self.key
         };
-        let (base, series) = self.results.series.iter().find(|(key, _)| is_base(key))?;
+        let base = self.results.series.keys().find(|key| is_base(key))?;
         let endpoints = |shape: Shape| f64::from(shape.services * shape.endpoints);
         let input = endpoints(self.key.shape) / endpoints(base.shape);
         let is_tenfold = input == 10.0 && base.shape.endpoints == self.key.shape.endpoints;
@@ -137,7 +156,7 @@ impl Subject<'_> {
             Figure::ConnectClusterIp | Figure::ConnectNodePort => None,
             _ => return None,
         };
-        let ratio = self.series.median() / series.median();
+        let ratio = self.steadied(self.key)? / self.steadied(*base)?;
         Some((
             format!("{}× that at {}", rounded(ratio), base.shape),
             most.map(|most| format!("at most {}×", rounded(most)))

@@ -1,13 +1,12 @@
 //! Who asks for each address and NodePort. Services that another proxy serves count too, so every
 //! node picks the same winner whatever its role.
 
-use std::{
-    collections::{HashMap, HashSet},
-    net::IpAddr,
-    sync::Arc,
-};
+use std::{collections::HashSet, net::IpAddr, sync::Arc};
 
-use super::{Dependency, objects::remove_from};
+use super::{
+    Dependency,
+    index::{Few, Index, remove_from},
+};
 use crate::model::{Kind, Origin, Protocol, Service, ServiceKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -83,17 +82,17 @@ impl Claim {
 /// Each list is sorted by rank, the winner first.
 #[derive(Default)]
 pub(super) struct Claims {
-    addresses: HashMap<IpAddr, Vec<Claim>>,
-    node_ports: HashMap<(Protocol, u16), Vec<Claim>>,
+    addresses: Index<IpAddr, Claim>,
+    node_ports: Index<(Protocol, u16), Claim>,
 }
 
 impl Claims {
     pub fn on_address(&self, address: IpAddr) -> &[Claim] {
-        self.addresses.get(&address).map_or(&[], Vec::as_slice)
+        self.addresses.get(&address).map_or(&[], Few::as_slice)
     }
 
     pub fn on_node_port(&self, protocol: Protocol, port: u16) -> &[Claim] {
-        (self.node_ports.get(&(protocol, port))).map_or(&[], Vec::as_slice)
+        (self.node_ports.get(&(protocol, port))).map_or(&[], Few::as_slice)
     }
 
     pub fn claimants(&self, dependency: &Dependency) -> impl Iterator<Item = &ServiceKey> {
@@ -106,11 +105,10 @@ impl Claims {
     }
 
     pub fn stake(&mut self, service: &Arc<Service>, changed: &mut HashSet<Dependency>) {
-        let insert = |claims: &mut Vec<Claim>, kind| {
+        let insert = |claims: &mut Few<Claim>, kind| {
             let service = service.clone();
             let claim = Claim { service, kind };
             let position = claims.partition_point(|other| other.rank() <= claim.rank());
-            claims.reserve_exact(1);
             claims.insert(position, claim);
         };
         for (address, kind) in ClaimKind::addresses_of(service) {

@@ -3,6 +3,7 @@
 mod claims;
 mod dependencies;
 mod guards;
+mod index;
 mod lookup;
 mod nodes;
 mod objects;
@@ -20,6 +21,7 @@ pub use claims::ClaimKind;
 pub use dependencies::{Dependency, Interest};
 pub use this_node::ThisNode;
 
+use self::index::{Index, Store};
 use crate::model::{
     EndpointSlice, Kind, Name, ObjectKey, Policy, ProbeTarget, Service, ServiceCidr, ServiceKey,
     Socket, Verdict,
@@ -31,12 +33,12 @@ const DERIVED_PREFIX: &str = "derived-";
 pub struct Catalog {
     policy: Policy,
     this_node: ThisNode,
-    services: HashMap<ServiceKey, Arc<Service>>,
-    slices: HashMap<ObjectKey, Arc<EndpointSlice>>,
+    services: Store<Service>,
+    slices: Store<EndpointSlice>,
     /// Sorted by name, so that a plan does not depend on the order of arrival.
-    slices_by_service: HashMap<ServiceKey, Vec<Arc<EndpointSlice>>>,
+    slices_by_service: Index<ServiceKey, Arc<EndpointSlice>>,
     /// Derived Service to the imports that it may stand for.
-    imports_by_derived: HashMap<ServiceKey, Vec<ServiceKey>>,
+    imports_by_derived: Index<ServiceKey, ServiceKey>,
     service_cidrs: BTreeMap<ObjectKey, ServiceCidr>,
     nodes: nodes::Nodes,
     claims: claims::Claims,
@@ -57,8 +59,8 @@ impl Catalog {
         Self {
             policy,
             this_node: ThisNode::default(),
-            services: HashMap::new(),
-            slices: HashMap::new(),
+            services: Store::new(),
+            slices: Store::new(),
             slices_by_service: HashMap::new(),
             imports_by_derived: HashMap::new(),
             service_cidrs: BTreeMap::new(),
@@ -80,11 +82,11 @@ impl Catalog {
 
     /// Services and ServiceImports, in no order.
     pub fn services(&self) -> impl Iterator<Item = &Service> {
-        self.services.values().map(AsRef::as_ref)
+        self.services.values()
     }
 
     pub fn service(&self, key: &ServiceKey) -> Option<&Service> {
-        self.services.get(key).map(AsRef::as_ref)
+        self.services.get(key)
     }
 
     /// The slices labelled for a Service or a ServiceImport.
@@ -148,7 +150,7 @@ impl Catalog {
     }
 
     pub fn set_full_backends(&mut self, key: &ServiceKey, backends: Vec<Socket>) {
-        if self.full_backends(key) == backends || !self.services.contains_key(key) {
+        if self.full_backends(key) == backends || self.service(key).is_none() {
             return;
         }
         self.full.insert(key.clone(), backends);

@@ -7,14 +7,14 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::objects::remove_from;
+use super::index::{Index, remove_from};
 use crate::model::{Name, Node, ObjectKey};
 
 #[derive(Default)]
 pub(super) struct Nodes {
     by_key: HashMap<ObjectKey, Node>,
-    addresses: HashMap<IpAddr, Vec<Name>>,
-    pod_cidrs: HashMap<IpNet, Vec<Name>>,
+    addresses: Index<IpAddr, Name>,
+    pod_cidrs: Index<IpNet, Name>,
     /// Every prefix length seen in `pod_cidrs`, so a look-up tries a few keys, not every Node.
     prefix_lengths: BTreeSet<u8>,
     changed_addresses: Vec<IpAddr>,

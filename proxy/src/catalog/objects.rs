@@ -1,8 +1,8 @@
 //! Applies updates from the sources, keeping the indexes true.
 
-use std::{collections::HashMap, collections::HashSet, hash::Hash, sync::Arc};
+use std::{collections::HashSet, sync::Arc};
 
-use super::{Catalog, Dependency};
+use super::{Catalog, Dependency, index::remove_from};
 use crate::model::{
     Collection, EndpointSlice, Kind, Node, Object, ObjectKey, Origin, Service, ServiceKey, Update,
 };
@@ -87,11 +87,11 @@ impl Catalog {
             let imports = self.imports_by_derived.entry(derived).or_default();
             imports.push(key.clone());
         }
-        self.services.insert(key.clone(), new);
+        self.services.insert(new);
     }
 
     fn set_slice(&mut self, key: &ObjectKey, new: Option<EndpointSlice>) {
-        if self.slices.get(key).map(AsRef::as_ref) == new.as_ref() {
+        if self.slices.get(key) == new.as_ref() {
             return;
         }
         if let Some(old) = self.slices.remove(key) {
@@ -105,10 +105,9 @@ impl Catalog {
             self.mark(&owner);
             let slices = self.slices_by_service.entry(owner).or_default();
             let position = slices.partition_point(|slice| slice.key.name < key.name);
-            slices.reserve_exact(1);
             slices.insert(position, new.clone());
         }
-        self.slices.insert(key.clone(), new);
+        self.slices.insert(new);
     }
 
     fn set_node(&mut self, key: &ObjectKey, new: Option<Node>) {
@@ -138,18 +137,4 @@ fn owners(slice: &EndpointSlice) -> impl Iterator<Item = ServiceKey> {
         (Kind::ServiceImport, &slice.import),
     ];
     (labels.into_iter()).filter_map(|(kind, name)| Some(slice.key.sibling(kind, name.clone()?)))
-}
-
-/// Removes items from one list of an index, and the list once it is empty.
-pub(super) fn remove_from<K: Eq + Hash, V>(
-    index: &mut HashMap<K, Vec<V>>,
-    key: &K,
-    unwanted: impl Fn(&V) -> bool,
-) {
-    if let Some(list) = index.get_mut(key) {
-        list.retain(|item| !unwanted(item));
-        if list.is_empty() {
-            index.remove(key);
-        }
-    }
 }

@@ -4,10 +4,11 @@ use super::Exit;
 use crate::{
     cli::{Cli, Command},
     config::Config,
-    controller, daemon,
+    controller, daemon, host,
 };
 
 pub fn run(cli: &Cli, config: Config) -> anyhow::Result<Exit> {
+    host::tune_allocator();
     // The reconciler runs on this thread, where a long kernel call delays no watch or probe.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)

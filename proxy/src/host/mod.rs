@@ -1,5 +1,6 @@
 //! Node-wide kernel settings, made once at start. None is undone on exit.
 
+mod allocator;
 pub(crate) mod firewall;
 mod ipvs;
 mod ports;
@@ -14,10 +15,10 @@ use tokio::process::Command;
 
 #[cfg(test)]
 pub(crate) use self::sysctls::tests::fake_kernel;
+pub use self::{allocator::tune_allocator, ipvs::connect_ipvs, schedulers::prepare_scheduler};
 pub(crate) use self::{
     ipvs::SYSCTLS as IPVS_SYSCTLS, ports::overlaps as overlaps_ephemeral_ports, sysctls::Sysctls,
 };
-pub use self::{ipvs::connect_ipvs, schedulers::prepare_scheduler};
 use crate::{
     config::{Config, Host},
     model::Role,

@@ -1,9 +1,9 @@
 //! How objects are named.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
-/// Text that many objects repeat, such as a namespace or a node's name.
-pub type Name = Arc<str>;
+/// Text that many objects repeat, such as a namespace or a node's name. One pointer wide.
+pub type Name = arcstr::ArcStr;
 
 /// Where an object came from. Objects of different origins never join, so nobody with API access
 /// can add backends to a Service that an administrator put in a file.

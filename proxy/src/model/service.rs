@@ -3,11 +3,13 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use thin_vec::ThinVec;
 
 use super::{Annotations, Name, ObjectKey, Protocol, ServiceKey, Warning};
 
 /// Fields that the Service's type makes meaningless (a ClusterIP Service's load balancer status,
-/// say) are left empty on arrival, so the type itself is not kept.
+/// say) are left empty on arrival, so the type itself is not kept. The lists that
+/// are usually empty take one word each.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     pub key: ServiceKey,
@@ -18,11 +20,11 @@ pub struct Service {
     /// At most one per family; none if headless or ExternalName. An import's clusterset IPs.
     pub cluster_ips: Box<[IpAddr]>,
     pub ports: Box<[ServicePort]>,
-    pub external_ips: Box<[IpAddr]>,
+    pub external_ips: ThinVec<IpAddr>,
     /// Ingress IPs whose `ipMode` is unset or `VIP`.
-    pub load_balancer_ips: Box<[IpAddr]>,
+    pub load_balancer_ips: ThinVec<IpAddr>,
     /// Without host bits.
-    pub source_ranges: Box<[IpNet]>,
+    pub source_ranges: ThinVec<IpNet>,
     pub health_check_port: Option<u16>,
     pub internal_policy: TrafficPolicy,
     pub external_policy: TrafficPolicy,
@@ -33,7 +35,7 @@ pub struct Service {
     /// Present for a ServiceImport.
     pub import: Option<Box<Import>>,
     /// What was wrong with the object as it was written.
-    pub warnings: Box<[Warning]>,
+    pub warnings: ThinVec<Warning>,
 }
 
 impl Service {
@@ -46,16 +48,16 @@ impl Service {
             proxy_name: ProxyName::Unset,
             cluster_ips: Box::default(),
             ports: Box::default(),
-            external_ips: Box::default(),
-            load_balancer_ips: Box::default(),
-            source_ranges: Box::default(),
+            external_ips: ThinVec::new(),
+            load_balancer_ips: ThinVec::new(),
+            source_ranges: ThinVec::new(),
             health_check_port: None,
             internal_policy: TrafficPolicy::Cluster,
             external_policy: TrafficPolicy::Cluster,
             affinity: None,
             annotations: None,
             import: None,
-            warnings: Box::default(),
+            warnings: ThinVec::new(),
         }
     }
 }

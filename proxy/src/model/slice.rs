@@ -12,7 +12,7 @@ pub struct EndpointSlice {
     /// The label `multicluster.kubernetes.io/service-name`.
     pub import: Option<Name>,
     /// Set when a multi-cluster controller copied the slice here.
-    pub imported: Option<Imported>,
+    pub imported: Option<Box<Imported>>,
     /// The label `service.kubernetes.io/headless`: not for a Service that has a ClusterIP.
     pub headless: bool,
     pub ports: Box<[SlicePort]>,

@@ -124,7 +124,7 @@ impl<'a> Planner<'a> {
                     continue;
                 }
                 let candidate = self.candidate(endpoint, port);
-                candidates.extend(match slice.imported {
+                candidates.extend(match slice.imported.as_deref() {
                     Some(_) => self.import(subject, candidate, cluster.clone()),
                     None => Some(candidate),
                 });

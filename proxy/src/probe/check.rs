@@ -6,7 +6,7 @@ use futures::FutureExt;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
 };
 
 use super::{
@@ -33,10 +33,13 @@ pub async fn run(target: &ProbeTarget) -> Outcome {
 async fn attempt(target: &ProbeTarget) -> Outcome {
     let address = target.address;
     match &target.probe.kind {
-        ProbeKind::Tcp(wanted) => exchange::tcp(connect(address).await?, wanted).await,
+        ProbeKind::Tcp(wanted) => {
+            let stream = connect(address, !wanted.send.is_empty()).await?;
+            exchange::tcp(stream, wanted).await
+        }
         ProbeKind::Udp(wanted) => exchange::udp(address, wanted).await,
         ProbeKind::Http(probe) => {
-            let stream = connect(address).await?;
+            let stream = connect(address, true).await?;
             let Some(tls) = &probe.tls else {
                 return request::http(stream, address, probe).await;
             };
@@ -44,7 +47,7 @@ async fn attempt(target: &ProbeTarget) -> Outcome {
             request::http(stream, address, probe).await
         }
         ProbeKind::Grpc { service, tls } => {
-            let stream = connect(address).await?;
+            let stream = connect(address, true).await?;
             let Some(tls) = tls else {
                 return request::grpc(stream, address, service, None).await;
             };
@@ -54,10 +57,18 @@ async fn attempt(target: &ProbeTarget) -> Outcome {
     }
 }
 
-async fn connect(address: SocketAddr) -> Outcome<TcpStream> {
-    let stream = TcpStream::connect(address).await?;
+async fn connect(address: SocketAddr, speaks_first: bool) -> Outcome<TcpStream> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    let options = SockRef::from(&socket);
     // Ending with a reset leaves no TIME_WAIT socket and frees the conntrack entry in seconds.
-    SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-    stream.set_nodelay(true)?;
-    Ok(stream)
+    options.set_linger(Some(Duration::ZERO))?;
+    if speaks_first {
+        options.set_tcp_nodelay(true)?;
+        // The request then carries the handshake's last acknowledgement.
+        options.set_tcp_quickack(false)?;
+    }
+    Ok(socket.connect(address).await?)
 }

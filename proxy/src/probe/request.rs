@@ -45,7 +45,8 @@ pub async fn http(stream: impl Stream, address: SocketAddr, probe: &HttpProbe) -
     let mut builder = http1::Builder::new();
     builder.max_buf_size(MAX_REPLY);
     let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-    let response = drive(connection, sender.send_request(request)).await?;
+    // The connection ends with a reset, so a FIN would only be more packets.
+    let response = drive(connection.without_shutdown(), sender.send_request(request)).await?;
     let status = response.status().as_u16();
     if !probe.statuses.iter().any(|range| range.contains(&status)) {
         return Err(Cause::Reply.because(format!("HTTP status {status}")));

@@ -91,7 +91,8 @@ impl<K: Kernel> Reconciler<K> {
             };
             facts.extend(elements(front, self.table.entries(front)));
             facts.extend(holding.shared.iter().copied().map(shared));
-            facts.extend(holding.route.map(route));
+            let address = front.address;
+            facts.extend(holding.route.map(|kind| route(Route { address, kind })));
             if let Some((service, pool)) = self.servers.wanted(front) {
                 let pool = pool.iter().map(|(it, weight)| ((*it).into(), *weight));
                 facts.extend(server(front, &service, pool));

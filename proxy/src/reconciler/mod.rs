@@ -66,7 +66,8 @@ struct Holding {
     /// `None` for what an earlier run left.
     owner: Option<ServiceKey>,
     shared: Box<[Shared]>,
-    route: Option<Route>,
+    /// To the front's address.
+    route: Option<RouteKind>,
     listed: Listed,
     /// We have translated connections to it, even if it has no backend now.
     translated: bool,
@@ -275,14 +276,17 @@ impl<K: Kernel> Reconciler<K> {
         old.shared
             .iter()
             .for_each(|it| self.table.shared.release(*it));
-        old.route.inspect(|it| self.routes.release(*it));
+        if let Some(kind) = old.route {
+            let address = front.address;
+            self.routes.release(Route { address, kind });
+        }
         if owner.is_some() {
             self.fronts.insert(
                 front,
                 Holding {
                     owner: owner.cloned(),
                     shared: shared.into(),
-                    route,
+                    route: route.map(|it| it.kind),
                     listed,
                     translated,
                 },

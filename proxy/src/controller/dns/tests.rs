@@ -56,10 +56,10 @@ fn zone(headless: bool, fronts: &[&str], exports: &[(&str, u16, &str)]) -> Entry
         key: key.clone(),
         service: None,
         import: None,
-        imported: Some(Imported {
+        imported: Some(Box::new(Imported {
             producer: Producer::Submariner,
             cluster: Some(cluster.into()),
-        }),
+        })),
         ports: [SlicePort {
             name: name.clone(),
             protocol,

@@ -9,7 +9,8 @@ use super::{
     *,
 };
 
-const LIST: &str = "limit=500";
+const CACHED_LIST: &str = "resourceVersion=0";
+const CONSISTENT_LIST: &str = "limit=500";
 const WATCH: &str = "watch=true";
 
 fn object(name: &str) -> Value {
@@ -56,7 +57,9 @@ async fn watching(kind: Kind, adjust: impl FnOnce(&mut Timeouts)) -> (Server, Up
 
 /// Answers a list with one object, and accepts the watch that follows.
 async fn serve(server: &mut Server, updates: &mut Updates, name: &str) -> Stream {
-    server.expect(LIST).await.list(&[object(name)], "");
+    let call = server.expect("?").await;
+    assert!(!call.uri.contains(WATCH), "{}", call.uri);
+    call.list(&[object(name)], "");
     assert_eq!(updates.next().await, format!("replace [{name}]"));
     server.expect(WATCH).await.open(200)
 }
@@ -64,9 +67,16 @@ async fn serve(server: &mut Server, updates: &mut Updates, name: &str) -> Stream
 #[tokio::test]
 async fn an_interrupted_list_is_never_sent() {
     let (mut server, mut updates) = watching(Kind::Service, |_| {}).await;
-    server.expect(LIST).await.list(&[object("gone")], "more");
+    server.expect(CACHED_LIST).await.list(&[], "");
+    assert_eq!(updates.next().await, "replace []");
+    server.expect(WATCH).await.fail(410);
+    let first_page = server.expect(CONSISTENT_LIST).await;
+    first_page.list(&[object("gone")], "more");
     server.expect("continue=more").await.fail(410);
-    server.expect(LIST).await.list(&[object("a")], "more");
+    server
+        .expect(CONSISTENT_LIST)
+        .await
+        .list(&[object("a")], "more");
     server
         .expect("continue=more")
         .await
@@ -78,7 +88,7 @@ async fn an_interrupted_list_is_never_sent() {
 async fn an_undecodable_object_harms_no_other() {
     let (mut server, mut updates) = watching(Kind::Service, |_| {}).await;
     server
-        .expect(LIST)
+        .expect(CACHED_LIST)
         .await
         .list(&[undecodable("bad"), json!(5), object("a")], "");
     assert_eq!(updates.next().await, "replace [a ?bad]");
@@ -131,7 +141,7 @@ async fn silence_is_noticed_at_every_stage() {
         timeouts.page = Duration::from_secs(2);
     })
     .await;
-    let _stalled_list = server.expect(LIST).await.open(200);
+    let _stalled_list = server.expect(CACHED_LIST).await.open(200);
     let _silent_watch = serve(&mut server, &mut updates, "a").await;
     let _unanswered_watch = server.expect(WATCH).await;
     server

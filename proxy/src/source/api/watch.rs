@@ -102,7 +102,10 @@ impl Watch {
         let start = || watcher::watcher(api.clone(), config.clone()).boxed();
         // The first list comes from the server's cache, as kube-proxy's does, which spares etcd when
         // many nodes start. A later one must not be older than what we know.
-        let mut events = watcher::watcher(api.clone(), config.clone().any_semantic()).boxed();
+        // With a page size, kube would not ask for the cache.
+        let mut cached = config.clone().any_semantic();
+        cached.page_size = None;
+        let mut events = watcher::watcher(api.clone(), cached).boxed();
         let mut failing = false;
         loop {
             let error = match events.next().await {

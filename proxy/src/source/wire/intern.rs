@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashSet,
-    sync::{Arc, LazyLock, Mutex, PoisonError},
+    sync::{LazyLock, Mutex, PoisonError},
 };
 
 use crate::model::Name;
@@ -26,7 +26,7 @@ impl Pool {
         }
         // Sweeping only when the pool has doubled keeps the cost per name constant.
         if self.names.len() >= self.sweep_at {
-            self.names.retain(|name| Arc::strong_count(name) > 1);
+            self.names.retain(|name| Name::strong_count(name) > Some(1));
             self.sweep_at = (self.names.len() * 2).max(256);
         }
         let name = Name::from(text);
@@ -46,7 +46,7 @@ mod tests {
         for churn in 0..10_000 {
             pool.get(&churn.to_string());
         }
-        assert!(Arc::ptr_eq(&kept, &pool.get("kept")));
+        assert!(Name::ptr_eq(&kept, &pool.get("kept")));
         assert!(pool.names.len() <= 256);
     }
 }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use serde::Deserialize;
+use thin_vec::ThinVec;
 
 use super::{
     Field, Meta, Metadata, Problems, Shape, Wire,
@@ -251,13 +252,13 @@ pub fn one_per_family(addresses: impl IntoIterator<Item = IpAddr>) -> Box<[IpAdd
     kept.into()
 }
 
-fn distinct(mut addresses: Vec<IpAddr>) -> Box<[IpAddr]> {
+fn distinct(mut addresses: Vec<IpAddr>) -> ThinVec<IpAddr> {
     let mut seen = std::collections::HashSet::new();
     addresses.retain(|&address| seen.insert(address));
     addresses.into()
 }
 
-fn ingress_ips(status: Field<Status>, problems: &mut Problems) -> Box<[IpAddr]> {
+fn ingress_ips(status: Field<Status>, problems: &mut Problems) -> ThinVec<IpAddr> {
     let status = problems.value(status, "status").unwrap_or_default();
     let balancer = problems.value(status.load_balancer, "status.loadBalancer");
     let entries = problems.items(
@@ -282,7 +283,7 @@ fn ingress_ips(status: Field<Status>, problems: &mut Problems) -> Box<[IpAddr]> 
 
 /// A family with no range is open to all. An unreadable range may have been a family's only one,
 /// so each family left without gets a range that no client is in.
-fn source_ranges(list: List<IpNet>, problems: &mut Problems) -> Box<[IpNet]> {
+fn source_ranges(list: List<IpNet>, problems: &mut Problems) -> ThinVec<IpNet> {
     let unreadable = match &list {
         Field::Good(items) => items.iter().any(|item| !matches!(item, Field::Good(_))),
         other => other.is_bad(),

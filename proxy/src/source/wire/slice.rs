@@ -98,7 +98,7 @@ impl Wire for Slice {
         let slice = EndpointSlice {
             service: meta.labels.name(SERVICE_NAME),
             import: meta.labels.name(IMPORT_NAME),
-            imported: imported(&meta),
+            imported: imported(&meta).map(Box::new),
             headless: meta.labels.has("service.kubernetes.io/headless"),
             ports: slice_ports(self.ports, meta.key.origin, &mut problems),
             endpoints: endpoints.into(),
