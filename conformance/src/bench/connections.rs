@@ -1,7 +1,7 @@
 //! What the programmed rules cost a connection.
 //!
 //! A pod connects to ClusterIPs, and to an endpoint directly through the same node. An outside host
-//! connects to NodePorts, and as a control to an endpoint by a route that avoids the node. They take
+//! connects to NodePorts, and another, as a control, to an endpoint without passing the node. They take
 //! turns, so that they meet the same noise, and proxies are compared by their ratios to the control.
 
 use std::collections::BTreeMap;
@@ -37,7 +37,7 @@ pub fn measure(session: &Session) -> Result<Samples> {
         .collect();
     let ways: [(_, Vec<SocketAddr>, _, _); 4] = [
         (
-            &rig.outside,
+            &rig.control,
             direct.clone(),
             Figure::ConnectControl,
             Figure::ThroughputControl,

@@ -14,6 +14,8 @@ use crate::world::{Kind, Proxy, World};
 pub struct Rig {
     pub pod: Host,
     pub outside: Host,
+    /// Reaches the endpoints without passing node A.
+    pub control: Host,
     pub backend: Backend,
     world: World,
 }
@@ -26,7 +28,8 @@ impl Rig {
         world
             .node(A)
             .run(&["ip", "route", "add", &range, "via", &via])?;
-        outside.run(&["ip", "route", "add", &range, "via", &via])?;
+        let control = world.outside()?;
+        control.run(&["ip", "route", "add", &range, "via", &via])?;
         // So that an endpoint which is listed as node A's answers through it.
         world.node(B).route(outside.ips.range(), A.ips())?;
         // Reads the program from disk, which only its first start would have to.
@@ -34,6 +37,7 @@ impl Rig {
         Ok(Self {
             pod,
             outside,
+            control,
             backend: Backend::start(world.node(B))?,
             world,
         })

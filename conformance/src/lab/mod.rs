@@ -33,12 +33,9 @@ pub struct Options {
     job: Option<Job>,
     /// Run the scenarios whose names contain one of these
     names: Vec<String>,
-    /// Run every scenario, except those that are slow on the IPVS path and must be named
+    /// Run every scenario
     #[arg(long, conflicts_with = "names")]
     all: bool,
-    /// Run the scenarios that --all leaves out under emulation, where they are too slow for every change
-    #[arg(long, conflicts_with_all = ["names", "all"])]
-    slow: bool,
     /// Print the names and run nothing
     #[arg(long)]
     list: bool,
@@ -117,9 +114,6 @@ impl Options {
             self.names.is_empty() || self.names.iter().any(|name| scenario.name.contains(name))
         });
         all.retain(|scenario| scenario.applies_to(self.proxy));
-        if self.names.is_empty() && !self.compare && (self.slow || self.guest.is_some()) {
-            all.retain(|scenario| scenario.slow_when_emulated == self.slow);
-        }
         if self.proxy == Kind::Portway && !self.compare && !self.table && self.names.is_empty() {
             all.retain(|scenario| !scenario.whatever_the_path);
         }
@@ -166,16 +160,7 @@ pub fn run(options: &Options) -> Result<bool> {
     let directory = options.run_directory()?;
     match env::var(STAGE).as_deref() {
         Ok("guest") => {
-            crate::traffic::shorten_streaks();
-            if options.names.is_empty() && !options.slow && !scenarios.is_empty() {
-                let slow = scenarios::all()
-                    .iter()
-                    .filter(|it| it.slow_when_emulated)
-                    .count();
-                println!(
-                    "{slow} scenarios are too slow for this emulator; hack/test --slow runs them"
-                );
-            }
+            crate::traffic::suit_emulator();
             let passed = work(options, &scenarios, guest::HOST)?;
             guest::record(&directory, passed)?;
             Ok(passed)

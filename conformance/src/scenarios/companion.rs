@@ -8,15 +8,11 @@ const LABEL: &str = "service.kubernetes.io/service-proxy-name";
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
-        scenario(beside_nftables_mode_an_annotation_claims).slow_when_emulated(),
-        scenario(beside_iptables_mode_an_annotation_claims).slow_when_emulated(),
-        scenario(beside_ipvs_mode_it_keeps_to_the_excluded_ranges)
-            .slow_when_emulated()
-            .ipvs_only(),
-        scenario(beside_ipvs_mode_the_nftables_path_claims_by_annotation)
-            .slow_when_emulated()
-            .ipvs_only(),
-        scenario(two_nodes_swap_roles).slow_when_emulated(),
+        scenario(beside_nftables_mode_an_annotation_claims),
+        scenario(beside_iptables_mode_an_annotation_claims),
+        scenario(beside_ipvs_mode_it_keeps_to_the_excluded_ranges).ipvs_only(),
+        scenario(beside_ipvs_mode_the_nftables_path_claims_by_annotation).ipvs_only(),
+        scenario(two_nodes_swap_roles),
     ];
     all.map(|it| it.own_world().portway_only()).into()
 }

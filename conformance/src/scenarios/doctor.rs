@@ -17,7 +17,7 @@ const FIREWALL: &str = "table inet host {
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario(its_remedies_mend_a_broken_node),
-        scenario(it_finds_what_the_proxy_lacks).slow_when_emulated(),
+        scenario(it_finds_what_the_proxy_lacks),
     ];
     all.map(|it| it.portway_only().own_world()).into()
 }

@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use crate::cluster::Producer::{Karmada, KarmadaService, Mcs};
+use crate::world::has_line;
 
 const PROBE: &str = "tcp interval=500ms timeout=2s fall=2";
 
@@ -36,6 +37,12 @@ fn a_cut_member_leaves_under_load_and_returns(t: &Case) -> Result<()> {
     let during_cut = client.load(&front)?;
     one.cut()?;
     client.reaches(&front, &[&b])?;
+    let status = format!("portway status {}/derived-web", t.namespace);
+    let (status, _) = t.node(A).exits_with(&status, 0)?;
+    has_line(
+        &status,
+        &[&a.host.ips.v4.to_string(), " one ", "probe failed"],
+    )?;
     let afterwards = client.load(&front)?;
     client.still_reaches(&front, &[&b])?;
     drop(during_cut);

@@ -14,7 +14,6 @@ pub fn scenarios() -> Vec<Scenario> {
             .portway_only(),
         scenario(a_taken_port_is_retried_or_fatal).own_world(),
         scenario(metrics_match_the_real_kube_proxys)
-            .slow_when_emulated()
             .own_world()
             .portway_only(),
     ]

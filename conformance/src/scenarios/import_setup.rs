@@ -11,7 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario(the_crd_may_come_and_go_at_either_version),
         scenario(rbac_may_forbid_imports_and_relent),
-        scenario(a_companion_serves_imports_beside_kube_proxy).slow_when_emulated(),
+        scenario(a_companion_serves_imports_beside_kube_proxy),
         scenario(a_flag_masquerades_imports_unless_annotated),
         scenario(a_server_without_slices_is_explained),
     ];

@@ -10,7 +10,7 @@ use super::takeover::{datagrams_carry_on, load, lost_nothing, open};
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario(only_what_is_provably_kube_proxys_goes).ipvs_only(),
-        scenario(a_kube_proxy_that_stays_loses_nothing).slow_when_emulated(),
+        scenario(a_kube_proxy_that_stays_loses_nothing),
         scenario(a_node_changes_paths_and_keeps_nothing_of_the_other).ipvs_only(),
     ];
     all.map(|it| it.own_world().portway_only()).into()

@@ -130,7 +130,6 @@ pub struct Scenario {
     pub own_world: bool,
     pub portway_only: bool,
     pub ipvs_only: bool,
-    pub slow_when_emulated: bool,
     pub whatever_the_path: bool,
     pub controller_manager: bool,
     /// Stands in for the proxy under test.
@@ -152,7 +151,6 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         own_world: false,
         portway_only: false,
         ipvs_only: false,
-        slow_when_emulated: false,
         whatever_the_path: false,
         controller_manager: false,
         kind: None,
@@ -201,15 +199,6 @@ impl Scenario {
             name: format!("{}_on_nftables", self.name),
             kind: Some(Kind::PortwayNftables),
             ..self.portway_only().ipvs_only()
-        }
-    }
-
-    /// In the guest, runs only by name or with `--slow`: it starts programs that take very long
-    /// under emulation.
-    pub fn slow_when_emulated(self) -> Self {
-        Self {
-            slow_when_emulated: true,
-            ..self
         }
     }
 

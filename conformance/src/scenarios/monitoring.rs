@@ -13,7 +13,6 @@ const NEEDS_IPVS: &str = "IPVS data path";
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario(prometheus_has_all_that_the_alerts_and_the_dashboard_ask)
-            .slow_when_emulated()
             .own_world()
             .portway_only(),
         scenario(services_have_no_series_unless_asked).portway_only(),

@@ -9,12 +9,10 @@ use super::prelude::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
-        scenario(one_portway_runs_on_a_node).slow_when_emulated(),
+        scenario(one_portway_runs_on_a_node),
         scenario(firewalls_keep_their_marks_and_verdicts),
         scenario(it_starts_without_ipv6_and_beside_a_newer_nfts_table),
-        scenario(a_flush_by_kube_proxys_start_is_repaired)
-            .slow_when_emulated()
-            .ipvs_only(),
+        scenario(a_flush_by_kube_proxys_start_is_repaired).ipvs_only(),
     ];
     all.map(|it| it.own_world().portway_only()).into()
 }

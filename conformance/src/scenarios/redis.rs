@@ -11,11 +11,9 @@ use crate::wait::patience;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario(the_sentinel_and_primary_examples_survive_a_failover)
-            .slow_when_emulated()
             .own_world()
             .portway_only(),
         scenario(a_cluster_answers_while_followers_come_and_go)
-            .slow_when_emulated()
             .with_controller_manager()
             .portway_only(),
     ]

@@ -35,6 +35,8 @@ fn no_scheduler_fails_a_connection(t: &Case) -> Result<()> {
     let load = client.load_reusing_ports(&fronts)?;
 
     for step in 0..2 {
+        // So that every port has been used before the step, and is used again after it.
+        load.has_gone_round(step + 1)?;
         let [leaving, staying, coming] = [0, 1, 2].map(|offset| &pods[step + offset]);
         let streams = client.open(&fronts.tcp())?;
         list(&[&leaving.terminating(), staying, coming])?;
@@ -54,11 +56,6 @@ fn no_scheduler_fails_a_connection(t: &Case) -> Result<()> {
                 .with_context(|| format!("the flow to {} should move", flow.target))?;
         }
     }
-    let answers = load.lost_nothing()?;
-    ensure!(
-        answers.0.len() > fronts.0.len(),
-        "only {} connections were made, so no port was reused",
-        answers.0.len()
-    );
-    Ok(())
+    load.has_gone_round(3)?;
+    load.lost_nothing().map(drop)
 }

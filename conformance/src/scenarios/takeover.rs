@@ -10,15 +10,11 @@ use crate::world::{Proxy, path_with_legacy_iptables};
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
-        scenario(from_nftables_mode_and_back).slow_when_emulated(),
-        scenario(from_iptables_mode_and_back).slow_when_emulated(),
-        scenario(from_legacy_iptables_and_back).slow_when_emulated(),
-        scenario(from_ipvs_mode_and_back)
-            .slow_when_emulated()
-            .ipvs_only(),
-        scenario(from_ipvs_mode_to_the_nftables_path_and_back)
-            .slow_when_emulated()
-            .ipvs_only(),
+        scenario(from_nftables_mode_and_back),
+        scenario(from_iptables_mode_and_back),
+        scenario(from_legacy_iptables_and_back),
+        scenario(from_ipvs_mode_and_back).ipvs_only(),
+        scenario(from_ipvs_mode_to_the_nftables_path_and_back).ipvs_only(),
     ];
     all.map(|it| it.own_world().portway_only()).into()
 }

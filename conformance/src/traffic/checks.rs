@@ -1,24 +1,16 @@
 //! What scenarios assert about traffic. Each check covers every target of a front.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Backend, Connection, Dial, Front, Outcome, Reply, Target};
+use super::{Backend, Connection, Dial, Front, Outcome, Reply, Target, pace};
 use crate::net::{Host, Node, Pair};
 use crate::wait::{eventually, in_parallel};
 
-/// Answers in a row that show no other backend is being picked.
-static STREAK: AtomicUsize = AtomicUsize::new(10);
 /// Silence for this long counts as a drop. It spans one retransmitted SYN.
 const SILENCE: Duration = Duration::from_millis(1500);
-
-/// For the emulator, where a connection is dear. IPVS takes backends in turn, so a few are enough.
-pub fn shorten_streaks() {
-    STREAK.store(4, Ordering::Relaxed);
-}
 
 /// Timeouts for a check that retries: short while the rules may be missing, then long enough for
 /// a busy machine.
@@ -71,7 +63,7 @@ impl Host {
         let expected = names(backends);
         let mut unseen = expected.clone();
         let mut replies = Vec::new();
-        while replies.len() < STREAK.load(Ordering::Relaxed) || !unseen.is_empty() {
+        while replies.len() < pace::streak() || !unseen.is_empty() {
             ensure!(
                 replies.len() < 40 * expected.len(),
                 "{unseen:?} never answered"

@@ -1,19 +1,18 @@
 //! New connections in the background, to show that a change fails none.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::{Dial, Front, Protocol, Replies, Reply, Target};
+use super::{Dial, Front, Protocol, Replies, Reply, Target, pace};
 use crate::net::Host;
-
-const PAUSE: Duration = Duration::from_millis(20);
+use crate::wait::eventually;
 
 pub struct Load {
     stop: StopOnDrop,
+    rounds: Arc<AtomicUsize>,
     thread: JoinHandle<(Vec<Reply>, Vec<String>)>,
 }
 
@@ -26,7 +25,7 @@ impl Drop for StopOnDrop {
 }
 
 impl Host {
-    /// Connects to the targets in turn, up to 50 times a second, until finished or dropped.
+    /// Connects to the targets in turn, many times a second, until finished or dropped.
     pub fn load(&self, front: &Front) -> Result<Load> {
         self.load_from(front, |_, _| None)
     }
@@ -41,7 +40,8 @@ impl Host {
     fn load_from(&self, front: &Front, port: fn(usize, Target) -> Option<u16>) -> Result<Load> {
         let (host, targets) = (self.clone(), front.targets()?);
         let stop = Arc::new(AtomicBool::new(false));
-        let stopped = stop.clone();
+        let rounds = Arc::new(AtomicUsize::new(0));
+        let (stopped, counted) = (stop.clone(), rounds.clone());
         let thread = thread::spawn(move || {
             let (mut replies, mut failures) = (Vec::new(), Vec::new());
             for (index, &target) in targets.iter().enumerate().cycle() {
@@ -53,21 +53,32 @@ impl Host {
                     Ok(reply) => replies.push(reply),
                     Err(outcome) => failures.push(format!("{target}: {outcome}")),
                 }
+                counted.fetch_add(usize::from(index + 1 == targets.len()), Ordering::Relaxed);
                 if stopped.load(Ordering::Relaxed) {
                     break;
                 }
-                thread::sleep(PAUSE);
+                thread::sleep(pace::pause());
             }
             (replies, failures)
         });
         Ok(Load {
             stop: StopOnDrop(stop),
+            rounds,
             thread,
         })
     }
 }
 
 impl Load {
+    /// Waits until it has gone round its targets so many times.
+    pub fn has_gone_round(&self, times: usize) -> Result<()> {
+        eventually(|| {
+            let rounds = self.rounds.load(Ordering::Relaxed);
+            ensure!(rounds >= times, "the load has made {rounds} rounds");
+            Ok(())
+        })
+    }
+
     /// Stops, and returns the answers and a line for each failure.
     pub fn finish(self) -> Result<(Replies, Vec<String>)> {
         drop(self.stop);

@@ -8,9 +8,10 @@ mod health;
 mod http;
 mod load;
 mod meddler;
+mod pace;
 mod relay;
 
-pub use checks::{Flows, Replies, shorten_streaks};
+pub use checks::{Flows, Replies};
 pub use client::{Connection, Dial, Outcome, Reply};
 pub use echo::Backend;
 pub use front::{Front, Protocol, Target};
@@ -18,4 +19,5 @@ pub use health::{Health, HealthServer, Speech};
 pub use http::Response;
 pub use load::Load;
 pub use meddler::{Meddler, Mischief};
+pub use pace::suit_emulator;
 pub use relay::Relay;

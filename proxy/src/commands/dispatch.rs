@@ -10,8 +10,9 @@ use crate::{
 pub fn run(cli: &Cli, config: Config) -> anyhow::Result<Exit> {
     host::tune_allocator();
     // The reconciler runs on this thread, where a long kernel call delays no watch or probe.
+    // Those share one worker: waking a second costs more than it does for them.
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
+        .worker_threads(1)
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(async {

@@ -33,7 +33,13 @@ impl Fixed<'_> {
 
     pub(super) fn steer_incoming(&self) -> Vec<Rule> {
         let large = oversize::follow_flow(Some(oversize::from_bridge()));
-        [self.readmit(), self.only(Part::Ipvs, large), self.steer()].concat()
+        // As for the host, below: a pod gets the error while it is still sending.
+        let narrow = then(
+            vec![is(meta(MetaKey::L4proto), word("sctp"))],
+            [Ip(Family::V4).is_marked(Marker::Front), allow_fragments()],
+        );
+        let sizes = self.only(Part::Ipvs, [large, vec![narrow]].concat());
+        [self.readmit(), sizes, self.steer()].concat()
     }
 
     /// The host's own packets need it too: IPVS leaves a packet for a backend on this node's network
