@@ -9,6 +9,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(source_hashing_holds_a_client_and_falls_back),
         scenario(destination_hashing_passes_over_a_draining_backend).ipvs_only(),
         scenario(max_connections_counts_only_open_ones).ipvs_only(),
+        scenario(a_full_backend_returns_when_the_limit_goes).ipvs_only(),
         scenario(what_needs_ipvs_falls_back_with_an_event_without_it),
         scenario(the_canary_example_holds_its_shares).with_controller_manager(),
         scenario(a_node_port_is_a_backend_from_every_node),
@@ -151,13 +152,19 @@ fn max_connections_counts_only_open_ones(t: &Case) -> Result<()> {
     // The place that one of them leaves is the only one.
     open.pop();
     let freed = if holders[3] == a.name { &a } else { &b };
-    let last = client.open(&front).with_context(table)?;
-    last.still_reach(freed)?;
+    client.open(&front).with_context(table)?.still_reach(freed)
+}
 
-    // Without the limit, a backend that was full is back.
-    drop(last);
-    client.reaches(&front, &[freed])?;
-    throughout(Duration::from_secs(1), || client.reaches(&front, &[freed]))?;
+fn a_full_backend_returns_when_the_limit_goes(t: &Case) -> Result<()> {
+    let (client, a, b) = (t.pod(A)?, t.backend(A, "a")?, t.backend(B, "b")?);
+    let web = one_port(t, "web").annotate("max-connections", 1);
+    let front = web.backed_by(&[&a, &b])?.cluster_ip(80);
+    let _held = client.open(&front)?;
+    eventually(|| {
+        let servers = t.node(A).virtual_server(front.0[0])?.real_servers;
+        ensure!(servers.iter().any(|it| it.weight == 0), "{servers:?}");
+        Ok(())
+    })?;
     one_port(t, "web").apply()?;
     client.reaches(&front, &[&a, &b]).map(drop)
 }

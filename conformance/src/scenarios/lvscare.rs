@@ -57,7 +57,7 @@ fn portway_reaches_the_api_through_its_own_vip(t: &Case) -> Result<()> {
     let connect = |_| node.enter(|| TcpStream::connect_timeout(&vip, Dial::default().timeout));
     eventually(|| (0..30).map(connect).try_for_each(|stream| stream.map(drop)))?;
 
-    let _first = start(0)?;
+    let first = start(0)?;
     turns(0, "passes its probe again")?;
     drop(others);
     follows_the_api("with-it-alone")?;
@@ -65,9 +65,16 @@ fn portway_reaches_the_api_through_its_own_vip(t: &Case) -> Result<()> {
     // On the other path, the VIP must work again before the API can be read through it.
     if t.kind.uses_ipvs() {
         proxy.stop()?;
+        drop(first);
         let spec = t.proxy(A).kind(Kind::PortwayNftables);
         spec.flags(&flags.each_ref().map(|it| it.as_str()))
             .start()?;
+        let old = Front::new([vip.ip()], vip.port()).tcp();
+        eventually(|| {
+            ensure!(node.virtual_server(old.0[0]).is_err(), "IPVS still serves");
+            Ok(())
+        })?;
+        let _first = start(0)?;
         follows_the_api("on-the-other-path")?;
     }
     Ok(())

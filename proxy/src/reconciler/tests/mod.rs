@@ -16,6 +16,7 @@ use portway_nft::Value;
 use super::{DataPath, Ranges, Reconciler, Report, Settings};
 use crate::{
     catalog::{Catalog, ThisNode},
+    kernel::{Route, RouteKind},
     model::{Object, ObjectKey, Policy, ServiceKey, Update},
     plan,
 };
@@ -273,4 +274,32 @@ async fn failures_kills_and_tampering_leave_no_trace() {
     for seed in seeds() {
         check(seed, true).await;
     }
+}
+
+#[tokio::test]
+async fn the_guard_goes_with_the_last_range() {
+    let mut proxy = Proxy::start(State::default(), DataPath::Nftables, &Objects::new()).await;
+    for guarded in [true, false] {
+        proxy.guard_range(guarded);
+        proxy.sync(Report::default()).await;
+        proxy.tend().await;
+        let chains = &proxy.kernel().state.chains;
+        assert_eq!(chains.contains_key("guard_forward"), guarded);
+    }
+}
+
+#[tokio::test]
+async fn withdrawing_removes_a_route_whose_source_has_gone() {
+    let route = Route {
+        address: [10, 96, 0, 1].into(),
+        kind: RouteKind::Local,
+    };
+    let state = State {
+        routes: [route].into(),
+        unsound: [route].into(),
+        ..State::default()
+    };
+    let mut proxy = Proxy::start(state, DataPath::Nftables, &Objects::new()).await;
+    proxy.reconciler.withdraw().await;
+    assert_eq!(proxy.kernel().state.routes, [].into());
 }
