@@ -193,8 +193,11 @@ fn values_work_as_people_type_them(t: &Case) -> Result<()> {
         .backed_by(&[&b])?;
     t.settle()?;
     t.pod(A)?.reaches(&vips.port(80), &[&outside])?;
+    // An Event takes longer than a packet; a later warning shows that none is on its way.
+    web.edit().annotate("scheduler", "bogus").apply()?;
+    web.is_warned(&["bogus"])?;
     let warnings = t.warnings(&web.object)?;
-    ensure!(warnings.is_empty(), "warned: {warnings:?}");
+    ensure!(warnings.len() == 1, "warned: {warnings:?}");
     Ok(())
 }
 

@@ -162,11 +162,12 @@ fn a_host_port_does_not_capture_a_cluster_ip(t: &Case) -> Result<()> {
     ])?;
     t.proxy(A).start()?;
 
-    let web = t.service("web").port(80).backed_by(&[&b])?;
+    let web = t.service("web").port(80).exposed().backed_by(&[&b])?;
     for client in [&client, t.node(A)] {
         client.reaches(&A.ips().port(81).tcp(), &[&ingress])?;
         client.reaches(&web.cluster_ip(80), &[&b])?;
         client.is_refused(&Front::new(web.cluster_ips(), 81))?;
+        client.reaches(&web.load_balancer_ip(80), &[&b])?;
     }
     Ok(())
 }

@@ -81,8 +81,14 @@ fn ip_mode_proxy_and_host_names_are_not_captured(t: &Case) -> Result<()> {
         .ingress(json!([v4, v6, { "hostname": "balancer.example" }]))
         .backed_by(&[&b])?;
     client.reaches(&web.node_port(A, 80), &[&b])?;
-    client.still_reaches(&web.load_balancer_ip(80), &[&balancer])?;
-    Ok(())
+    let front = web.load_balancer_ip(80);
+    client.still_reaches(&front, &[&balancer])?;
+
+    // What was captured under the other mode is let go.
+    web.edit().load_balancer(balancer.host.ips).apply()?;
+    client.reaches(&front, &[&b])?;
+    web.edit().apply()?;
+    client.reaches(&front, &[&balancer]).map(drop)
 }
 
 fn the_front_follows_the_status(t: &Case) -> Result<()> {
@@ -134,7 +140,7 @@ fn the_api_servers_address_is_captured_on_the_declared_port_only(t: &Case) -> Re
 }
 
 fn no_service_can_capture_the_path_to_the_api_server(t: &Case) -> Result<()> {
-    t.proxy(A).start()?;
+    let proxy = t.proxy(A).start()?;
     let (b, port) = (t.backend(B, "b")?, World::api_address().port());
     t.service("external")
         .port(port)
@@ -145,7 +151,10 @@ fn no_service_can_capture_the_path_to_the_api_server(t: &Case) -> Result<()> {
         .load_balancer(World::api_ips())
         .backed_by(&[&b])?;
     t.settle()?;
-    reconnects(t)
+    reconnects(t)?;
+    proxy.stop()?;
+    t.proxy(A).start()?;
+    t.settle()
 }
 
 /// Shows that the proxies can still open a new connection to the API server.

@@ -198,14 +198,10 @@ fn what_another_program_removes_is_put_back(t: &Case) -> Result<()> {
         })
         .and_then(|()| client.reaches(&fronts, &[&b]))
         .with_context(|| format!("after {mishap}"))?;
-        // No packet needs the link. What the others cost depends on the machine's speed, but a
-        // client that is turned away in the meantime must be the worst of it.
-        let (answers, failures) = load.finish()?;
-        ensure!(
-            failures.is_empty() || !mishap.contains("link"),
-            "after {mishap}: {failures:?}"
-        );
-        ensure!(answers.of(&b).0.len() == answers.0.len(), "{answers:?}");
+        // No packet needs the link. What the others cost depends on the machine's speed.
+        if mishap.contains("link") {
+            load.lost_nothing()?;
+        }
         client.still_reaches(&fronts, &[&b])?;
     }
     eventually(|| {

@@ -209,6 +209,12 @@ fn the_kernel_is_compared_with_the_plan(t: &Case) -> Result<()> {
     drop(holder);
     let text = eventually(|| node.portway("plan --diff", 0))?;
     has_line(&text, &["the running proxy's flags"])?;
+    // The kernel's verdict also stands where every backend fails its probe.
+    let dead = t.service("dead").named_port("", Tcp, 80);
+    let dead = dead.annotate("probe", "tcp port=1").backed_by(&[&a])?;
+    client.is_refused(&dead.cluster_ip(80))?;
+    eventually(|| node.portway("plan --diff", 0))?;
+    dead.delete()?;
 
     fs::rename(t.directory().join("nft"), t.directory().join("hidden"))?;
     node.run(&["nft", "delete table inet portway"])?;

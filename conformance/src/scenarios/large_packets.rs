@@ -81,6 +81,11 @@ fn a_vxlan_overlay_carries_them_with_one_translation(t: &Case) -> Result<()> {
         ))?;
         host.add_addresses("overlay", end(node), tunnel)?;
         host.route(node.other().pod_cidr(), end(node.other()))?;
+        // The network plugin's own rule, for pods' traffic that leaves the cluster.
+        let pods = CLUSTER_CIDR.v4;
+        let rule = format!("ip saddr {pods} ip daddr != {pods} masquerade fully-random");
+        let chain = format!("chain out {{ type nat hook postrouting priority 100; {rule}; }}");
+        host.run(&["nft", &format!("table ip plugin {{ {chain}; }}")])?;
     }
     t.start_proxies(&[])?;
     let b = t.backend(B, "b")?;

@@ -116,7 +116,7 @@ pub mod prelude {
     pub use crate::net::Node::{self, A, B};
     pub use crate::net::{CLUSTER_CIDR, Host, LAN, Pair, Range, SERVICE_CIDR, VIP_CIDR};
     pub use crate::traffic::Protocol::{self, Sctp, Tcp, Udp};
-    pub use crate::traffic::{Backend, Dial, Front, Outcome, Target};
+    pub use crate::traffic::{Backend, Dial, Front, Target};
     pub use crate::wait::{at_length, eventually, in_parallel, throughout, within};
     pub use crate::world::{Case, Kind, World};
 }

@@ -57,5 +57,10 @@ fn no_scheduler_fails_a_connection(t: &Case) -> Result<()> {
         }
     }
     load.has_gone_round(3)?;
-    load.lost_nothing().map(drop)
+    let connections = load.lost_nothing()?.0.len() / 2;
+    // Where IPVS drops the SYN of a reused port, nearly every connection sends two.
+    let counters = client.run(&["nstat", "-asz", "TcpExtTCPSynRetrans"])?;
+    let resent: usize = (counters.split_whitespace().nth(2).context("no counter")?).parse()?;
+    ensure!(resent < connections / 4, "{resent} SYNs for {connections}");
+    Ok(())
 }

@@ -89,10 +89,6 @@ impl Front {
         self.filter(|target| target.protocol == Protocol::Udp)
     }
 
-    pub fn sctp(&self) -> Self {
-        self.filter(|target| target.protocol == Protocol::Sctp)
-    }
-
     pub fn v4(&self) -> Self {
         self.filter(|target| target.address.is_ipv4())
     }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -144,7 +144,9 @@ impl<'a> Case<'a> {
         let marker = marker
             .named_port("", Protocol::Tcp, 80)
             .backed_by(&[&backend])?;
-        for node in self.proxied_nodes() {
+        let nodes = self.proxied_nodes();
+        ensure!(!nodes.is_empty(), "no proxy is running");
+        for node in nodes {
             self.node(node)
                 .open(&marker.cluster_ip(80))
                 .context("the proxies should catch up")?;

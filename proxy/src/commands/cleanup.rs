@@ -15,7 +15,6 @@ use crate::{
     kernel::{Kernel, Linux, RouteKind, TABLE},
     reconciler::{DataPath, Ranges, Reconciler, Settings, TAG},
     takeover::{KubeProxy, Lock},
-    telemetry::Metrics,
 };
 
 /// Requests in flight can finish; connections that stay open are ended.
@@ -37,8 +36,7 @@ pub async fn cleanup(arguments: &CleanupArgs, config: &Config) -> anyhow::Result
             "portway is running on this node and would put everything back; stop it first",
         )??)
     };
-    let mut kernel = Linux::open(daemon::ipvs_if_loaded().await?, Metrics::new())?;
-    kernel.read_interfaces().await?;
+    let mut kernel = super::diff::open_kernel().await?;
     let mut table = Table::open(TABLE)?;
     let found = inventory(&mut kernel, &mut table).await?;
     if found.is_empty() {
@@ -49,8 +47,13 @@ pub async fn cleanup(arguments: &CleanupArgs, config: &Config) -> anyhow::Result
             drain_timeout,
             ..daemon::settings(config, DataPath::Nftables)
         };
+        if arguments.after_kube_proxy {
+            // UDP flows are then kube-proxy's to judge.
+            kernel.stop_sweeping();
+        }
         let mut reconciler = Reconciler::new(kernel, settings, Ranges::default()).await?;
         let report = reconciler.withdraw().await;
+        reconciler.kernel().stop_sweeping();
         reconciler.kernel().plumb(None).await?;
         table.delete()?;
         let left = inventory(reconciler.kernel(), &mut table).await?;

@@ -14,7 +14,7 @@ use crate::{
     daemon,
     inspect::{Identity, ServiceView},
     kernel::{Interfaces, Linux},
-    plan::{self, Rotation},
+    plan,
     reconciler::{self, DataPath, Facts, Ranges, Reconciler, Subject},
     takeover::{KubeProxy, Leftovers},
     telemetry::Metrics,
@@ -82,7 +82,7 @@ pub(super) async fn diff(mut catalog: Catalog, config: &Config, format: Output) 
         // No probe is run: a Service in the kernel keeps its verdicts, and a new one's pass.
         let mut plan = plan::plan(&catalog, key, None);
         let mut fronts = plan.ports.iter().flat_map(|port| &port.fronts);
-        if fronts.any(|front| !reconciler.carrying(front.socket).is_empty()) {
+        if fronts.any(|front| reconciler.has_front(front.socket)) {
             plan = plan::plan(&catalog, key, Some(&reconciler));
         }
         let limitations = reconciler.stage(key, &plan);

@@ -12,7 +12,7 @@ pub struct Linux {
     table: nft::Table,
     ipvs: Option<ipvs::Client>,
     routing: Routing,
-    sweeper: Sweeper,
+    sweeper: Option<Sweeper>,
     interfaces: Interfaces,
     /// The address that the host should connect to IPv4 VIPs from.
     pub preferred_source: Option<IpAddr>,
@@ -24,7 +24,7 @@ impl Linux {
             table: nft::Table::open(TABLE)?,
             ipvs,
             routing: Routing::open()?,
-            sweeper: Sweeper::start(metrics)?,
+            sweeper: Some(Sweeper::start(metrics)?),
             interfaces: Interfaces::default(),
             preferred_source: None,
         })
@@ -49,6 +49,13 @@ impl Linux {
     pub async fn read_interfaces(&mut self) -> anyhow::Result<()> {
         self.interfaces = self.routing.interfaces().await?;
         Ok(())
+    }
+
+    /// Finishes the sweeps that were asked for, and ignores later ones.
+    pub fn stop_sweeping(&mut self) {
+        if let Some(sweeper) = self.sweeper.take() {
+            sweeper.stop();
+        }
     }
 
     fn ipvs(&mut self) -> Result<&mut ipvs::Client, ipvs::Error> {
@@ -149,6 +156,8 @@ impl Kernel for Linux {
     }
 
     fn sweep(&mut self, sweep: Sweep) {
-        self.sweeper.submit(sweep);
+        if let Some(sweeper) = &self.sweeper {
+            sweeper.submit(sweep);
+        }
     }
 }

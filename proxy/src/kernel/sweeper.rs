@@ -4,7 +4,8 @@ use std::{
     collections::{BTreeSet, HashMap, HashSet, VecDeque},
     io,
     net::SocketAddr,
-    sync::mpsc,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread::{JoinHandle, sleep},
     time::{Duration, Instant},
 };
 
@@ -47,20 +48,26 @@ impl Stale {
     }
 }
 
-pub(super) struct Sweeper(mpsc::Sender<Sweep>);
+pub(super) struct Sweeper(mpsc::Sender<Sweep>, JoinHandle<()>);
 
 impl Sweeper {
     pub fn start(metrics: Metrics) -> io::Result<Self> {
         let (sender, receiver) = mpsc::channel();
-        std::thread::Builder::new()
+        let thread = std::thread::Builder::new()
             .name("conntrack".into())
             .spawn(move || run(&receiver, &metrics))?;
-        Ok(Self(sender))
+        Ok(Self(sender, thread))
     }
 
     pub fn submit(&self, sweep: Sweep) {
         // The thread ends only when this sender is dropped.
         let _ = self.0.send(sweep);
+    }
+
+    /// Blocks until all that was submitted is done, or has failed.
+    pub fn stop(self) {
+        drop(self.0);
+        let _ = self.1.join();
     }
 }
 
@@ -69,26 +76,29 @@ type Reprieved = VecDeque<(Instant, Family, Vec<Flow>)>;
 
 fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
     let (mut sweep, mut reprieved) = (Sweep::new(), Reprieved::new());
-    loop {
-        if sweep.is_empty() {
-            let left = |due: Instant| due.saturating_duration_since(Instant::now());
-            match receiver.recv_timeout(reprieved.front().map_or(Duration::MAX, |it| left(it.0))) {
-                Ok(first) => sweep = first,
-                Err(mpsc::RecvTimeoutError::Timeout) => {}
-                Err(mpsc::RecvTimeoutError::Disconnected) => return,
-            }
-        }
-        for (front, stale) in receiver.try_iter().flatten() {
+    let left = |due: Instant| due.saturating_duration_since(Instant::now());
+    let mut stopping = false;
+    while !stopping {
+        let patience = match reprieved.front() {
+            _ if !sweep.is_empty() => Duration::ZERO,
+            next => next.map_or(Duration::MAX, |it| left(it.0)),
+        };
+        let first = receiver.recv_timeout(patience);
+        stopping = matches!(first, Err(RecvTimeoutError::Disconnected));
+        for (front, stale) in first.into_iter().chain(receiver.try_iter()).flatten() {
             stale.add_to(&mut sweep, front);
         }
         let start = Instant::now();
         let swept = sweep_now(&mut sweep, &mut reprieved, metrics);
         let mut rest = start.elapsed() * REST_FACTOR;
+        if let Some((last, ..)) = reprieved.back().filter(|_| stopping) {
+            sleep(left(*last));
+        }
         if let Err(error) = swept.and(finish(&mut reprieved, metrics)) {
             tracing::warn!(%error, "cannot delete stale conntrack entries");
             rest = RETRY;
         }
-        std::thread::sleep(rest);
+        sleep(rest);
     }
 }
 

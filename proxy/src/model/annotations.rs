@@ -13,7 +13,8 @@ pub struct Annotations {
     pub backends_mode: Option<BackendsMode>,
     pub target_port: PerPort<TargetPort>,
     pub masquerade: Option<bool>,
-    pub probe: PerPort<Arc<Probe>>,
+    /// `None` for a port whose own probe is unusable.
+    pub probe: PerPort<Option<Arc<Probe>>>,
     pub min_healthy: Option<MinHealthy>,
     pub scheduler: PerPort<Scheduler>,
     pub max_connections: PerPort<u32>,

@@ -42,7 +42,7 @@ impl<'a> Settings<'a> {
     }
 
     pub fn probe(self, port: &ServicePort) -> Option<&'a Arc<Probe>> {
-        self.find(|it| it.probe.get(port)).or(self.borrower)
+        (self.find(|it| it.probe.get(port))).map_or(self.borrower, Option::as_ref)
     }
 
     pub fn split(self) -> &'a [(Name, u32)] {

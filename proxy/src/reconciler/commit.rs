@@ -35,9 +35,10 @@ impl<K: Kernel> Reconciler<K> {
                 .write(&mut self.kernel, Stage::Clear..=Stage::Clear, report);
         }
 
-        let sweep = self
-            .flows
-            .take(|front| !self.table.is_pending(front) && !self.servers.is_pending(front));
+        let sweep = self.flows.take(|front| {
+            let is_pending = self.table.is_pending(front) || self.servers.is_pending(front);
+            !is_pending && !self.servers.is_retiring(front)
+        });
         if !sweep.is_empty() {
             self.kernel.sweep(sweep);
         }

@@ -56,6 +56,11 @@ impl<K: Kernel> Reconciler<K> {
         self.services.get(key).map_or(&[], AsRef::as_ref)
     }
 
+    /// Whether a front is served or was found in the kernel, with backends or without.
+    pub fn has_front(&self, front: Socket) -> bool {
+        self.fronts.contains_key(&front) || self.servers.exists(front)
+    }
+
     /// The virtual servers that a port's fronts hand clients to, other than each other.
     pub fn spare_servers(&self, port: &PortPlan) -> Vec<Socket> {
         let fronts = || port.fronts.iter().map(|it| it.socket);

@@ -114,6 +114,11 @@ impl Servers {
         self.actual.contains_key(&front)
     }
 
+    /// Whether a virtual server stays only for the flows that it has.
+    pub fn is_retiring(&self, front: Socket) -> bool {
+        self.exists(front) && !self.wanted.contains_key(&front)
+    }
+
     pub fn is_foreign(&self, front: Socket) -> bool {
         self.foreign.contains(&front)
     }

@@ -20,12 +20,19 @@ impl Fixed<'_> {
     }
 
     /// The packets that a routing rule must deliver to IPVS.
-    fn steered(&self, ip: Ip) -> [Rule; 2] {
+    fn steered(&self, ip: Ip) -> [Rule; 3] {
         [
             vec![ip.is_marked(Marker::Steered), is_not_local()],
             vec![
                 ip.goes_to(SetId::Lingering),
                 has(ct("state"), "established"),
+                is_not_local(),
+            ],
+            // A flow that gets no replies is never established.
+            vec![
+                is(meta(MetaKey::L4proto), number(17)),
+                ip.goes_to(SetId::Lingering),
+                has(ct("status"), "confirmed"),
                 is_not_local(),
             ],
         ]

@@ -142,7 +142,9 @@ fn set(
         "probe" => {
             let (probe, found) = probe::parse(value);
             problems.extend(found);
-            store(&mut to.probe, suffix, probe.map(Arc::new));
+            // The plain form is meant for other ports, so it does not stand in for a broken one.
+            let is_known = probe.is_some() || suffix.is_some();
+            store(&mut to.probe, suffix, is_known.then(|| probe.map(Arc::new)));
         }
         "min-healthy" => to.min_healthy = values::min_healthy(value, problems),
         "scheduler" => store(

@@ -26,8 +26,12 @@ const HTTP: &[&str] = &[
 ];
 const GRPC: &[&str] = &["service", "tls", "verify", "server-name"];
 
+/// Stands for an option where it is not known which was lost.
+const UNCLEAR: &str = "this";
+
 /// Without one of these the probe would ask something else, which a healthy backend may refuse.
 const ESSENTIAL: &[&str] = &[
+    UNCLEAR,
     "port",
     "send",
     "scheme",
@@ -63,6 +67,15 @@ pub fn parse(text: &str) -> (Option<Probe>, Vec<String>) {
     let mut lost = Vec::new();
     for word in words::options(rest) {
         let key = word.key.to_ascii_lowercase();
+        // A stray word may be the rest of a value, and an open quote swallows every later option.
+        let (swallows, is_bare) = (word.value.is_err(), word.value == Ok(None));
+        if swallows {
+            lost.push(if word.text.contains("port=") {
+                "port"
+            } else {
+                UNCLEAR
+            });
+        }
         let expected = if let Some(&key) = known.iter().find(|known| **known == key) {
             let Err(expected) = word.value.and_then(|value| draft.set(key, value)) else {
                 continue;
@@ -73,12 +86,14 @@ pub fn parse(text: &str) -> (Option<Probe>, Vec<String>) {
             lost.push(meant);
             format!("the option {meant}")
         } else {
+            lost.extend((is_bare || matches!(&*key, "tls" | "scheme")).then_some(UNCLEAR));
             format!("one of the options {}", known.join(", "))
         };
         problems.push(format!("{}: expected {expected}", shown(word.text)));
     }
     problems.truncate(MAX_PROBLEMS);
 
+    lost.extend((!draft.encrypted && draft.tls != Tls::default()).then_some(UNCLEAR));
     let mut probe = draft.finish(&mut problems);
     // A typing error must not fail every backend, so ask only what is still safe to ask.
     lost.retain(|key| ESSENTIAL.contains(key));

@@ -25,6 +25,23 @@ fn clean(name: &str, value: &str) -> Annotations {
 }
 
 #[test]
+fn a_broken_probe_of_one_port_leaves_it_unprobed() {
+    let port = ServicePort {
+        name: "dns".into(),
+        protocol: Protocol::Udp,
+        port: 53,
+        target_port: None,
+        node_port: None,
+    };
+    let given = [
+        ("portway.dev/probe", Some("http")),
+        ("portway.dev/probe.dns", Some("udp send=hex:zz")),
+    ];
+    let (annotations, _) = parse(given.into_iter(), std::slice::from_ref(&port));
+    assert_eq!(annotations.unwrap().probe.get(&port), Some(&None));
+}
+
+#[test]
 fn each_annotation_has_its_meaning() {
     let listed = |host, port, weight, backup| ListedBackend {
         host,
@@ -60,7 +77,12 @@ fn each_annotation_has_its_meaning() {
         Some(target)
     );
     assert_eq!(
-        clean("probe", "tcp port=1").probe.all.unwrap().port,
+        clean("probe", "tcp port=1")
+            .probe
+            .all
+            .flatten()
+            .unwrap()
+            .port,
         Some(1)
     );
     assert_eq!(

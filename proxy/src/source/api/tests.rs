@@ -69,7 +69,7 @@ async fn an_interrupted_list_is_never_sent() {
     let (mut server, mut updates) = watching(Kind::Service, |_| {}).await;
     server.expect(CACHED_LIST).await.list(&[], "");
     assert_eq!(updates.next().await, "replace []");
-    server.expect(WATCH).await.fail(410);
+    server.expect(WATCH).await.fail(403);
     let first_page = server.expect(CONSISTENT_LIST).await;
     first_page.list(&[object("gone")], "more");
     server.expect("continue=more").await.fail(410);

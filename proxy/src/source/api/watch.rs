@@ -51,6 +51,8 @@ pub struct Watch {
     pub timeouts: Timeouts,
     pub retry: Retry,
     kind: Kind,
+    /// A list has been whole.
+    listed: bool,
     contacts: Arc<Contacts>,
     updates: Sender<Update>,
 }
@@ -79,6 +81,7 @@ impl Watch {
             timeouts: api.timeouts,
             retry: Retry::default(),
             kind,
+            listed: false,
             contacts: api.contacts.clone(),
             updates,
         }
@@ -105,7 +108,10 @@ impl Watch {
         // With a page size, kube would not ask for the cache.
         let mut cached = config.clone().any_semantic();
         cached.page_size = None;
-        let mut events = watcher::watcher(api.clone(), cached).boxed();
+        let mut events = match self.listed {
+            true => start(),
+            false => watcher::watcher(api.clone(), cached).boxed(),
+        };
         let mut failing = false;
         loop {
             let error = match events.next().await {
@@ -113,6 +119,7 @@ impl Watch {
                     if !matches!(event, Event::Init) && std::mem::take(&mut failing) {
                         tracing::info!("receiving {} again", location.plural);
                     }
+                    self.listed |= matches!(event, Event::InitDone);
                     self.handle(event, &lists).await;
                     continue;
                 }

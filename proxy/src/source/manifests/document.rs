@@ -51,6 +51,9 @@ fn collect(value: &Value, implied: Option<&str>, objects: &mut Vec<Object>) -> R
             vec![decode::<wire::ServiceCidr>(value)]
         }
         ("node", None) => vec![decode::<wire::Node>(value)],
+        ("endpoints", None) if !matches!(value["subsets"], Value::Null | Value::Array(_)) => {
+            return Err("`subsets` is not a list".into());
+        }
         ("endpoints", None) => slices_of_endpoints(value)
             .map(|it| decode::<wire::Slice>(&it))
             .collect(),
@@ -66,6 +69,7 @@ fn collect(value: &Value, implied: Option<&str>, objects: &mut Vec<Object>) -> R
                 (Some(""), Some(Value::Object(_) | Value::String(_)), _) => {
                     Err("`items` is not a list".into())
                 }
+                (Some(""), None, _) => Err("the List has no `items`".into()),
                 (None, _, None | Some("discovery.k8s.io" | "multicluster.x-k8s.io")) => {
                     check_kind(kind)
                 }
@@ -104,7 +108,13 @@ fn check_kind(kind: &str) -> Result<(), String> {
     }
     match nearest(
         kind,
-        ["Service", "EndpointSlice", "ServiceImport", "ServiceExport"],
+        [
+            "Service",
+            "Endpoints",
+            "EndpointSlice",
+            "ServiceImport",
+            "ServiceExport",
+        ],
     ) {
         None | Some("ServiceExport") => Ok(()),
         Some(meant) => Err(format!(

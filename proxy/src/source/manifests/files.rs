@@ -23,7 +23,12 @@ pub fn list(path: &Path) -> io::Result<Vec<PathBuf>> {
         let named = [".yaml", ".yml", ".json"]
             .iter()
             .any(|end| name.ends_with(end));
-        if named && !name.starts_with('.') && entry.path().is_file() {
+        // One that cannot be looked at is not known to be gone.
+        let is_file = || match fs::metadata(entry.path()) {
+            Ok(metadata) => metadata.is_file(),
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        };
+        if named && !name.starts_with('.') && is_file() {
             files.push(entry.path());
         }
     }

@@ -118,6 +118,27 @@ fn a_misspelt_field_is_pointed_out() {
 }
 
 #[test]
+fn a_slip_that_would_withdraw_objects_breaks_the_file() {
+    for (text, cause) in [
+        ("kind: Endpoint", "did you mean Endpoints"),
+        ("kind: Endpoints\nsubsets: {addresses: []}", "not a list"),
+        ("kind: List\nitem: []", "no `items`"),
+    ] {
+        let error = parse(text).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_looked_at_is_not_gone() {
+    let folder = tempfile::tempdir().unwrap();
+    let (looping, dangling) = (folder.path().join("a.yaml"), folder.path().join("b.yaml"));
+    symlink(&looping, &looping).unwrap();
+    symlink("nowhere", dangling).unwrap();
+    assert_eq!(files::list(folder.path()).unwrap(), [looping]);
+}
+
+#[test]
 fn a_broken_file_gives_its_line_and_cause() {
     let first = service("web");
     for (text, line, cause) in [

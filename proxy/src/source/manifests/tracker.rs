@@ -15,6 +15,7 @@ use crate::model::{Collection, Object, Update};
 pub const MISSING_GRACE: Duration = Duration::from_secs(1);
 /// How long a file that we have only ever seen empty may be one that is being rewritten.
 const EMPTY_GRACE: Duration = Duration::from_secs(10);
+const READ_RETRY: Duration = Duration::from_secs(10);
 
 pub struct Tracker {
     roots: Vec<Root>,
@@ -41,6 +42,8 @@ struct File {
     objects: Option<Vec<Object>>,
     empty_since: Option<Instant>,
     missing_since: Option<Instant>,
+    /// When reading it last failed, which may not be the file's fault.
+    unread_since: Option<Instant>,
 }
 
 impl Tracker {
@@ -170,7 +173,8 @@ impl File {
             return false;
         };
         // Time stamps are too coarse to show two writes in a row.
-        if written.contains(&target) {
+        let retry = (self.unread_since).take_if(|since| since.elapsed() >= READ_RETRY);
+        if written.contains(&target) || retry.is_some() {
             self.stamp = None;
         }
         let stamp = Some(stamp_of(&metadata));
@@ -187,6 +191,7 @@ impl File {
             return false;
         }
         self.stamp = stamp;
+        self.unread_since = bytes.is_err().then(Instant::now);
         // `generate > file` empties the file long before it writes, and for good if it fails.
         if bytes
             .as_ref()

@@ -89,9 +89,9 @@ fn the_valid_rest_applies() {
         let parsed = parse(&format!("tcp {bad} send=x"));
         assert_eq!(parsed, (Some(clean("tcp send=x")), vec![problem]));
     }
-    let (probe, problems) = parse("http verify=true");
-    assert_eq!(probe, Some(clean("http")));
-    assert!(problems[0].contains("scheme=https"));
+    let (probe, problems) = parse("http path=/ready,intervall=1s");
+    assert_eq!(probe, Some(clean("http path=/ready")));
+    assert!(problems[0].contains("the option interval"));
 }
 
 #[test]
@@ -110,6 +110,10 @@ fn a_mistyped_question_cannot_fail_healthy_backends() {
         "http fall=1 status=299-200",
         "http fall=1 pth=/ready",
         "grpc fall=1 tls=maybe",
+        "grpc fall=1 verify=true",
+        "http fall=1 /healthz",
+        "http fall=1 tls=true",
+        "tcp fall=1 send=INFO replication expect=role",
         &long,
         &many,
     ] {
@@ -122,6 +126,8 @@ fn a_mistyped_question_cannot_fail_healthy_backends() {
         "ping",
         "http port=0",
         "udp send=hex:zz",
+        r#"udp expect="pong send=ping"#,
+        r#"tcp expect="pong port=81"#,
         &"tcp ".repeat(5000),
     ] {
         let (probe, problems) = parse(text);

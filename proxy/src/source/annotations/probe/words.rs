@@ -1,6 +1,6 @@
 //! Splits a probe into its kind and options. Escapes are left for the values to read.
 
-use super::is_option;
+use super::{is_option, misspelt};
 
 pub struct Word<'a> {
     /// The whole option as typed.
@@ -73,7 +73,9 @@ fn read_value<'a>(key: &str, after: &'a str) -> (Result<Option<&'a str>, String>
 
 fn starts_option(text: &str) -> bool {
     let (key, rest) = split_at(text, |c| separates(c) || c == '=');
-    is_option(key) && rest.trim_start().starts_with('=')
+    // Only the long names, since a query string may well have a `sort`.
+    let is_meant = is_option(key) || misspelt(key, &["interval", "timeout"]).is_some();
+    is_meant && rest.trim_start().starts_with('=')
 }
 
 /// The text up to the closing quote, and what follows that.
