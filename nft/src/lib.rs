@@ -5,6 +5,7 @@ mod element;
 mod error;
 mod layout;
 mod monitor;
+mod mute;
 mod netlink;
 mod program;
 mod record;

@@ -3,7 +3,10 @@
 use std::{
     io,
     os::fd::AsFd,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -11,7 +14,10 @@ use netlink_sys::{AsyncSocket, AsyncSocketExt, TokioSocket, protocols::NETLINK_N
 use nix::libc;
 use socket2::{SockFilter, SockRef};
 
-use crate::netlink::{READ_SIZE, concerns, messages};
+use crate::{
+    mute::{GROUP, Subscription},
+    netlink::{READ_SIZE, concerns, messages},
+};
 
 /// The end of a transaction.
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
@@ -44,10 +50,10 @@ impl Children {
 
 /// Kernel notifications about one table; see [`Table::monitor`](crate::Table::monitor).
 pub struct Monitor {
-    socket: TokioSocket,
     table: String,
     buffer: Vec<u8>,
     children: Children,
+    pub(crate) subscription: Arc<Subscription>,
 }
 
 impl Monitor {
@@ -55,32 +61,45 @@ impl Monitor {
         let mut socket = TokioSocket::new(NETLINK_NETFILTER)?;
         socket.socket_mut().bind_auto()?;
         ignore_sender(socket.socket_ref(), own_port)?;
-        (socket.socket_ref()).add_membership(libc::NFNLGRP_NFTABLES as u32)?;
-        Ok(Self {
+        socket.socket_ref().add_membership(GROUP)?;
+        let subscription = Arc::new(Subscription {
             socket,
+            missed: AtomicBool::new(false),
+        });
+        Ok(Self {
             table: table.into(),
             buffer: Vec::with_capacity(READ_SIZE),
             children,
+            subscription,
         })
     }
 
     /// Waits until the table may have changed: it did, or notifications were lost. Safe to cancel.
+    ///
+    /// A call that is already waiting does not learn what a large [`commit`](crate::Table::commit)
+    /// made it miss; the next does.
     pub async fn changed(&mut self) -> io::Result<()> {
-        loop {
+        while !self.subscription.missed.load(Ordering::Relaxed) {
             self.buffer.clear();
-            let received = self.socket.recv(&mut self.buffer).await;
+            let received = self.subscription.socket.recv(&mut self.buffer).await;
             if self.is_news(received)? {
-                return self.drain().map(drop);
+                break;
             }
         }
+        self.drain().map(drop)
     }
 
     /// Discards the notifications so far, and returns whether the table may have changed.
     pub fn drain(&mut self) -> io::Result<bool> {
-        let mut changed = false;
+        let mut changed = self.subscription.missed.swap(false, Ordering::Relaxed);
         loop {
             self.buffer.clear();
-            match self.socket.socket_ref().recv(&mut self.buffer, 0) {
+            match self
+                .subscription
+                .socket
+                .socket_ref()
+                .recv(&mut self.buffer, 0)
+            {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(changed),
                 received => changed |= self.is_news(received.map(drop))?,
             }

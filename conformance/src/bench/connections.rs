@@ -61,6 +61,8 @@ pub fn measure(session: &Session) -> Result<Samples> {
             Figure::ThroughputNodePort,
         ),
     ];
+    // Attempts from before the rules were there would claim a reused port.
+    rig.node().run(&["conntrack", "-F"])?;
     let mut samples = Vec::new();
     for _ in 0..ROUNDS {
         let mut round: BTreeMap<Figure, Vec<f64>> = BTreeMap::new();

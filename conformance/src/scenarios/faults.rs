@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(what_another_program_removes_is_put_back),
         scenario(a_hanging_nft_holds_up_only_what_needs_it),
         scenario(a_write_that_the_kernel_refuses_holds_up_only_its_service),
+        scenario(edits_amid_large_writes_are_put_back).whatever_the_path(),
     ]
     .map(|it| it.own_world().portway_only())
     .into()
@@ -298,4 +299,31 @@ fn a_write_that_the_kernel_refuses_holds_up_only_its_service(t: &Case) -> Result
     first.delete()?;
     client.reaches(&second.cluster_ip(80), &[&servers[1]])?;
     load.lost_nothing().map(drop)
+}
+
+/// The table's notifications are off while a large transaction is written.
+fn edits_amid_large_writes_are_put_back(t: &Case) -> Result<()> {
+    let (node, client, b) = (t.node(A), t.pod(A)?, t.backend(B, "b")?);
+    let proxy = t.proxy(A).flags(&["--iptables-sync-period=1h"]).start()?;
+    let web = t.service("web").named_port("", Tcp, 80).backed_by(&[&b])?;
+    proxy.is_ready()?;
+    let large = t.service("large").single_stack("IPv4");
+    let large = (1..=40).fold(large, |it, n| it.named_port(&format!("p{n}"), Tcp, n));
+    client.reaches(&web.cluster_ip(80), &[&b])?;
+    // It strikes when no socket is in the group, which must be in the middle of a write.
+    let edit = "echo waiting; while grep -q ' 00000040 ' /proc/net/netlink; do :; done
+        nft flush map inet portway pick4";
+    let editor = t.spawn(node, "editor", &["sh", "-c", edit])?;
+    editor.logs(&["waiting"])?;
+    let mut first = 0;
+    eventually(|| {
+        first += 250;
+        let backends = (first..first + 250).map(|port| format!("{}:{port}", LAN.nth(900).v4));
+        let backends = Vec::from_iter(backends).join(",");
+        large.clone().annotate("backends", backends).apply()?;
+        ensure!(!editor.is_running(), "no write was muted");
+        Ok(())
+    })?;
+    proxy.logs(&["repairing"])?;
+    client.reaches(&web.cluster_ip(80), &[&b]).map(drop)
 }

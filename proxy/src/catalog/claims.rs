@@ -1,7 +1,9 @@
 //! Who asks for each address and NodePort. Services that another proxy serves count too, so every
 //! node picks the same winner whatever its role.
 
-use std::{collections::HashSet, net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc};
+
+use foldhash::HashSet;
 
 use super::{
     Dependency,

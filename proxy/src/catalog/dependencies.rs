@@ -1,9 +1,8 @@
 //! Which Services must be planned again when something beyond their own objects changes.
 
-use std::{
-    collections::{HashMap, HashSet},
-    net::IpAddr,
-};
+use std::net::IpAddr;
+
+use foldhash::{HashMap, HashSet};
 
 use crate::model::{Name, ProbeTarget, Protocol, ServiceKey};
 

@@ -2,11 +2,11 @@
 
 use std::{
     borrow::Borrow,
-    collections::{HashMap, HashSet},
     hash::{Hash, Hasher},
     sync::Arc,
 };
 
+use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use crate::model::{EndpointSlice, ObjectKey, Service};
@@ -32,7 +32,7 @@ pub(super) struct Store<T>(HashSet<Entry<T>>);
 
 impl<T: Keyed> Store<T> {
     pub fn new() -> Self {
-        Self(HashSet::new())
+        Self(HashSet::default())
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<&T> {

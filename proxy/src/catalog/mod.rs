@@ -9,12 +9,9 @@ mod nodes;
 mod objects;
 mod this_node;
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    net::IpAddr,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 
 pub use claims::ClaimKind;
@@ -61,18 +58,18 @@ impl Catalog {
             this_node: ThisNode::default(),
             services: Store::new(),
             slices: Store::new(),
-            slices_by_service: HashMap::new(),
-            imports_by_derived: HashMap::new(),
+            slices_by_service: HashMap::default(),
+            imports_by_derived: HashMap::default(),
             service_cidrs: BTreeMap::new(),
             nodes: nodes::Nodes::default(),
             claims: claims::Claims::default(),
-            verdicts: HashMap::new(),
-            resolved: HashMap::new(),
-            full: HashMap::new(),
-            edited: HashSet::new(),
+            verdicts: HashMap::default(),
+            resolved: HashMap::default(),
+            full: HashMap::default(),
+            edited: HashSet::default(),
             dependents: dependencies::Dependents::default(),
-            changed: HashSet::new(),
-            dirty: HashSet::new(),
+            changed: HashSet::default(),
+            dirty: HashSet::default(),
         }
     }
 

@@ -1,10 +1,8 @@
 //! The Nodes, and which addresses belong to them or their pods.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    net::IpAddr,
-};
+use std::{collections::BTreeSet, net::IpAddr};
 
+use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::index::{Index, remove_from};

@@ -1,6 +1,8 @@
 //! Applies updates from the sources, keeping the indexes true.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
+
+use foldhash::HashSet;
 
 use super::{Catalog, Dependency, index::remove_from};
 use crate::model::{

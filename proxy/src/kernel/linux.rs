@@ -30,7 +30,7 @@ impl Linux {
         })
     }
 
-    pub fn notifications(&self) -> anyhow::Result<Notifications> {
+    pub fn notifications(&mut self) -> anyhow::Result<Notifications> {
         Ok(Notifications::open(
             self.table.monitor()?,
             self.routing.port(),

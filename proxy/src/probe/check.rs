@@ -12,12 +12,14 @@ use tokio::{
 use super::{
     exchange,
     failure::{Cause, Outcome},
-    request, tls,
+    grpc, http1, tls,
 };
 use crate::model::{ProbeKind, ProbeTarget};
 
 /// The most that is read of any reply.
 pub const MAX_REPLY: usize = 16 * 1024;
+
+pub const USER_AGENT: &str = concat!("portway-probe/", env!("CARGO_PKG_VERSION"));
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -41,18 +43,18 @@ async fn attempt(target: &ProbeTarget) -> Outcome {
         ProbeKind::Http(probe) => {
             let stream = connect(address, true).await?;
             let Some(tls) = &probe.tls else {
-                return request::http(stream, address, probe).await;
+                return http1::check(stream, address, probe).await;
             };
             let stream = tls::handshake(stream, address.ip(), tls, b"http/1.1").await?;
-            request::http(stream, address, probe).await
+            http1::check(stream, address, probe).await
         }
         ProbeKind::Grpc { service, tls } => {
             let stream = connect(address, true).await?;
             let Some(tls) = tls else {
-                return request::grpc(stream, address, service, None).await;
+                return grpc::check(stream, address, service, None).await;
             };
             let stream = tls::handshake(stream, address.ip(), tls, b"h2").await?;
-            request::grpc(stream, address, service, Some(tls)).await
+            grpc::check(stream, address, service, Some(tls)).await
         }
     }
 }

@@ -77,12 +77,8 @@ impl From<io::Error> for Failure {
 }
 
 impl From<hyper::Error> for Failure {
-    fn from(error: hyper::Error) -> Self {
-        if error.is_parse() {
-            Cause::Protocol.because("the reply is not HTTP, or its head is too long")
-        } else {
-            Cause::Closed.because("connection closed before a whole reply")
-        }
+    fn from(_: hyper::Error) -> Self {
+        Cause::Closed.because("connection closed before a whole reply")
     }
 }
 

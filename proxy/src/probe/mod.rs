@@ -3,9 +3,10 @@
 mod check;
 mod exchange;
 mod failure;
+mod grpc;
+mod http1;
 mod limits;
 mod metrics;
-mod request;
 #[cfg(test)]
 mod tests;
 mod tls;

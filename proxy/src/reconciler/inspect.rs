@@ -95,7 +95,7 @@ impl<K: Kernel> Reconciler<K> {
                 continue;
             };
             facts.extend(elements(front, self.table.entries(front)));
-            facts.extend(holding.shared.iter().copied().map(shared));
+            facts.extend(holding.shared(front).map(shared));
             let address = front.address;
             facts.extend(holding.route.map(|kind| route(Route { address, kind })));
             if let Some((service, pool)) = self.servers.wanted(front) {

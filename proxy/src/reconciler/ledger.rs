@@ -1,9 +1,8 @@
 //! Reference counts for kernel entries that several fronts share.
 
-use std::{
-    collections::{HashMap, HashSet},
-    hash::Hash,
-};
+use std::hash::Hash;
+
+use foldhash::{HashMap, HashSet};
 
 #[derive(Clone, Copy, Default)]
 struct Account {
@@ -24,8 +23,8 @@ pub(super) struct Ledger<K> {
 impl<K> Default for Ledger<K> {
     fn default() -> Self {
         Self {
-            accounts: HashMap::new(),
-            pending: HashSet::new(),
+            accounts: HashMap::default(),
+            pending: HashSet::default(),
             adopted: Vec::new(),
         }
     }
@@ -122,7 +121,7 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
         self.pending.remove(&key);
         // Walking a set costs its capacity, and a cold start leaves that large.
         if self.pending.is_empty() && self.pending.capacity() > 64 {
-            self.pending = HashSet::new();
+            self.pending = HashSet::default();
         }
     }
 }

@@ -15,12 +15,9 @@ mod table;
 mod tests;
 mod upkeep;
 
-use std::{
-    collections::{HashMap, HashSet},
-    net::SocketAddr,
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::HashSet, net::SocketAddr, sync::Arc, time::Instant};
+
+use foldhash::HashMap;
 
 pub use inspect::{Fact, Facts, Subject, actual};
 pub use report::{Repairs, Report};
@@ -65,12 +62,22 @@ pub struct Reconciler<K> {
 struct Holding {
     /// `None` for what an earlier run left.
     owner: Option<ServiceKey>,
+    /// All but the seal of its own address, which nearly every front has.
     shared: Box<[Shared]>,
+    sealed: bool,
     /// To the front's address.
     route: Option<RouteKind>,
-    listed: Listed,
+    /// `None` where the front's slots have all of them, and no UDP flow cares which are serving.
+    listed: Option<Listed>,
     /// We have translated connections to it, even if it has no backend now.
     translated: bool,
+}
+
+impl Holding {
+    fn shared(&self, front: Socket) -> impl Iterator<Item = Shared> {
+        let seal = self.sealed.then_some(Shared::Sealed(front.address));
+        self.shared.iter().copied().chain(seal)
+    }
 }
 
 /// A port's `max-connections`, and the virtual servers whose connections count towards it.
@@ -95,16 +102,16 @@ impl<K: Kernel> Reconciler<K> {
         Ok(Self {
             kernel,
             settings,
-            services: HashMap::new(),
+            services: HashMap::default(),
             fronts: fronts
                 .into_iter()
                 .map(|front| (front, Holding::default()))
                 .collect(),
-            lingering: HashMap::new(),
-            waiting: HashMap::new(),
+            lingering: HashMap::default(),
+            waiting: HashMap::default(),
             inheritance: Arc::default(),
-            limits: HashMap::new(),
-            presumed: HashMap::new(),
+            limits: HashMap::default(),
+            presumed: HashMap::default(),
             table,
             routes,
             servers,
@@ -247,13 +254,13 @@ impl<K: Kernel> Reconciler<K> {
     fn hold(&mut self, front: Socket, owner: Option<&ServiceKey>, desired: Desired) {
         let Desired {
             entries,
-            shared,
+            mut shared,
             route,
             server,
             listed,
         } = desired;
         let old = self.fronts.remove(&front).unwrap_or_default();
-        let known_before = old.owner.as_ref().map(|_| &old.listed);
+        let known_before = old.listed.as_ref();
         let translated = old.translated || self.table.translates(front);
         if front.protocol == Protocol::Udp {
             self.flows.follow_datagrams(front, known_before, &listed);
@@ -273,21 +280,27 @@ impl<K: Kernel> Reconciler<K> {
         shared.iter().for_each(|it| self.table.shared.acquire(*it));
         route.inspect(|it| self.routes.acquire(*it));
         self.set_server(front, server);
-        old.shared
-            .iter()
-            .for_each(|it| self.table.shared.release(*it));
+        old.shared(front)
+            .for_each(|it| self.table.shared.release(it));
         if let Some(kind) = old.route {
             let address = front.address;
             self.routes.release(Route { address, kind });
         }
         if owner.is_some() {
+            let in_slots = foldhash::HashSet::from_iter(self.table.backends(front)).len();
+            let is_implied = front.protocol != Protocol::Udp && in_slots == listed.0.len();
+            let seal = shared
+                .iter()
+                .position(|it| *it == Shared::Sealed(front.address));
+            let sealed = seal.map(|index| shared.remove(index)).is_some();
             self.fronts.insert(
                 front,
                 Holding {
                     owner: owner.cloned(),
                     shared: shared.into(),
+                    sealed,
                     route: route.map(|it| it.kind),
-                    listed,
+                    listed: (!is_implied).then_some(listed),
                     translated,
                 },
             );

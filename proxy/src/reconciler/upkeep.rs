@@ -64,9 +64,10 @@ impl<K: Kernel> Reconciler<K> {
         }
         self.finish_drains(now, report).await;
         self.flows.expire(now, |front, target| {
-            self.fronts
-                .get(&front)
-                .is_none_or(|it| it.listed.contains(target))
+            (self.fronts.get(&front)).is_none_or(|it| match &it.listed {
+                Some(listed) => listed.contains(target),
+                None => self.table.backends(front).any(|it| it == target),
+            })
         });
 
         if self.pruned {

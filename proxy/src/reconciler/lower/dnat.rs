@@ -1,6 +1,8 @@
 //! The nftables data path: each front's backends fill numbered slots of one map.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::net::IpAddr;
+
+use foldhash::HashMap;
 
 use super::{Balancer, has_inside_pool};
 use crate::{

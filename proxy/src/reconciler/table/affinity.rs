@@ -1,8 +1,7 @@
 //! Session affinity on the nftables path: packets fill a map from front and client to backend, and
 //! we delete the elements whose backend has left the front.
 
-use std::collections::HashSet;
-
+use foldhash::HashSet;
 use portway_nft::{Change, Error};
 
 use super::sets::{SetId, decode_front, decode_target};

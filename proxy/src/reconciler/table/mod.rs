@@ -11,8 +11,7 @@ mod steering;
 mod words;
 mod write;
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashSet};
 use portway_nft::{Element, Error};
 pub(super) use {layout::Spared, stages::Stage};
 
@@ -118,7 +117,7 @@ impl Table {
             let staying = if entries.contains(&Entry::Marker(Marker::Sticky)) {
                 slots(&entries).collect()
             } else {
-                HashSet::new()
+                HashSet::default()
             };
             // With no pool of their own, pods and the host draw from everyone's.
             let merged = !staying

@@ -1,7 +1,8 @@
 //! Writes pending elements, one transaction a stage.
 
-use std::{collections::HashMap, ops::RangeInclusive};
+use std::ops::RangeInclusive;
 
+use foldhash::HashMap;
 use portway_nft::Change;
 
 use super::{Stage, Table, affinity, sets::Item, stages::Life};
@@ -63,7 +64,7 @@ impl Table {
             }
             if self.pending.is_empty() {
                 // Walking a map costs its capacity, and a cold start leaves that large.
-                self.pending = HashMap::new();
+                self.pending = HashMap::default();
             }
         }
     }

@@ -1,9 +1,8 @@
 //! One allocation for each name that many objects repeat.
 
-use std::{
-    collections::HashSet,
-    sync::{LazyLock, Mutex, PoisonError},
-};
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use foldhash::HashSet;
 
 use crate::model::Name;
 

@@ -1,14 +1,11 @@
-//! HTTP and gRPC probes.
+//! gRPC probes.
 
 use std::{net::SocketAddr, pin::pin};
 
 use bytes::{BufMut, Bytes};
-use http::{HeaderMap, HeaderValue, Request, Response, header};
+use http::{HeaderMap, Request, Response, header};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::{
-    body::Incoming,
-    client::conn::{http1, http2},
-};
+use hyper::{body::Incoming, client::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use tonic_health::pb::{
@@ -16,46 +13,13 @@ use tonic_health::pb::{
 };
 
 use super::{
-    check::{MAX_REPLY, Stream},
+    check::{MAX_REPLY, Stream, USER_AGENT},
     failure::{Cause, Outcome},
 };
-use crate::model::{HttpProbe, Tls};
-
-const USER_AGENT: &str = concat!("portway-probe/", env!("CARGO_PKG_VERSION"));
-
-/// Judges the status alone: the body is not read and a redirect is not followed.
-pub async fn http(stream: impl Stream, address: SocketAddr, probe: &HttpProbe) -> Outcome {
-    let host = probe.host.clone().unwrap_or_else(|| address.to_string());
-    let mut request = Request::builder()
-        .method(probe.method.as_str())
-        .uri(&probe.path)
-        .header(header::HOST, host)
-        .header(header::CONNECTION, "close");
-    for (name, value) in &probe.headers {
-        request = request.header(name, value);
-    }
-    let mut request = request.body(Full::new(Bytes::from(probe.body.clone())))?;
-    for (name, value) in [(header::USER_AGENT, USER_AGENT), (header::ACCEPT, "*/*")] {
-        request
-            .headers_mut()
-            .entry(name)
-            .or_insert(HeaderValue::from_static(value));
-    }
-
-    let mut builder = http1::Builder::new();
-    builder.max_buf_size(MAX_REPLY);
-    let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-    // The connection ends with a reset, so a FIN would only be more packets.
-    let response = drive(connection.without_shutdown(), sender.send_request(request)).await?;
-    let status = response.status().as_u16();
-    if !probe.statuses.iter().any(|range| range.contains(&status)) {
-        return Err(Cause::Reply.because(format!("HTTP status {status}")));
-    }
-    Ok(())
-}
+use crate::model::Tls;
 
 /// Calls `Check` of the standard health service.
-pub async fn grpc(
+pub async fn check(
     stream: impl Stream,
     address: SocketAddr,
     service: &str,
