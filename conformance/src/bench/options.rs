@@ -62,8 +62,8 @@ pub struct Options {
     /// Give up on a proxy whose start, or one change, takes longer
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     pub cap: Duration,
-    /// How long to watch an idle proxy. Both check for drift every 30 s
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    /// How long to watch an idle proxy. Both check for drift 30 s after their last check
+    #[arg(long, value_name = "SECONDS", default_value = "70", value_parser = seconds)]
     pub idle: Duration,
     /// Endpoints of the large Service
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(1..=50_000))]

@@ -1,4 +1,4 @@
-//! HTTP probes. One request and the head of its reply need no client, which would cost a third more.
+//! HTTP probes. One request and the head of its reply need only a parser, not a client.
 
 use std::{io::Write, net::SocketAddr};
 

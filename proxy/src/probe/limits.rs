@@ -16,6 +16,9 @@ const BURST: NonZeroU32 = NonZeroU32::new(250).unwrap();
 const MAX_IN_FLIGHT: u64 = 16_384;
 /// Waking the process costs more than a probe does, so probes that are due together start together.
 const BATCH: Duration = Duration::from_millis(25);
+/// At the usual intervals, a few hundredths of one make for fewer and larger batches.
+const LONG_BATCH: Duration = Duration::from_millis(100);
+const LONG_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Limits {
     /// Locked so that waiters queue in order, instead of all waking for each free place.
@@ -55,10 +58,16 @@ impl Limits {
         permit
     }
 
-    /// The start of the first batch at or after `due`.
-    pub fn batched(&self, due: Instant) -> Instant {
-        let late = due.duration_since(self.epoch).as_nanos() % BATCH.as_nanos();
-        due + BATCH - Duration::from_nanos(late as u64)
+    /// The start of the batch that is nearest to `due`.
+    pub fn batched(&self, due: Instant, interval: Duration) -> Instant {
+        let batch = if interval < LONG_INTERVAL {
+            BATCH
+        } else {
+            LONG_BATCH
+        };
+        let latest = due + batch / 2;
+        let late = latest.duration_since(self.epoch).as_nanos() % batch.as_nanos();
+        latest - Duration::from_nanos(late as u64)
     }
 
     /// A shortage on the node hits every target at once; one line a minute says enough.

@@ -61,7 +61,12 @@ pub(super) async fn run(target: ProbeTarget, shared: Arc<Shared>) {
         if streak.passing.is_none() {
             pause = pause.min(Duration::from_secs(1));
         }
-        sleep_until(shared.limits.batched(started + pause)).await;
+        sleep_until(
+            shared
+                .limits
+                .batched(started + pause, target.probe.interval),
+        )
+        .await;
         share = 0.9 + 0.2 * fastrand::f64();
     }
 }

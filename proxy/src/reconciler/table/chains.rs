@@ -21,11 +21,8 @@ use crate::{
 const BEFORE_DNAT: i32 = -110;
 /// Ahead of other masquerading, at 100.
 const BEFORE_SNAT: i32 = 90;
-/// After every translation, so that it sees where a packet is really going.
-const BEFORE_ROUTING: i32 = 200;
 const BEFORE_FIREWALLS: i32 = -300;
-/// The nat hook, at -100, may route the host's packets again; IPVS takes them at -98.
-const BEFORE_NAT_HOOK: i32 = -101;
+/// IPVS takes the host's packets at -98.
 const BEFORE_IPVS: i32 = -99;
 /// IPVS takes incoming packets at 99, and the nat hook is at 100.
 const AFTER_IPVS: i32 = 110;
@@ -76,8 +73,6 @@ impl Fixed<'_> {
             Chain::new("pod_leaves", self.pod_leaves()),
             Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
             Chain::new("chosen", self.chosen()),
-            Chain::new("steer", self.steer_incoming()).filter(Hook::Prerouting, BEFORE_ROUTING),
-            Chain::new("steer_output", self.steer_output()).route(BEFORE_NAT_HOOK),
             Chain::new("unmark_output", self.unmark()).filter(Hook::Output, BEFORE_IPVS),
             Chain::new("unmark", self.unmark()).filter(Hook::Input, BEFORE_FIREWALLS),
             Chain::new("guard_input", self.guard_input()).filter(Hook::Input, AFTER_IPVS),
@@ -89,6 +84,7 @@ impl Fixed<'_> {
             Chain::new("guard_forward", self.check_allocation()).filter(Hook::Forward, 0),
             Chain::new("unallocated", self.unallocated()),
         ];
+        chains.extend(self.steering());
         chains.retain(|chain| chain.rules != portway_nft::Rules::Typed(Vec::new()));
         chains
     }
@@ -101,11 +97,14 @@ impl Fixed<'_> {
         }
     }
 
+    /// The family is tested first, which is the cheapest way past the other one's rules.
     pub(super) fn each(&self, part: Part, rules: impl Fn(Ip) -> Vec<Rule>) -> Vec<Rule> {
-        self.only(
-            part,
-            Family::ALL.into_iter().map(Ip).flat_map(rules).collect(),
-        )
+        let of = |ip: Ip| {
+            rules(ip)
+                .into_iter()
+                .map(move |it| then(vec![ip.is_used()], it))
+        };
+        self.only(part, Family::ALL.into_iter().map(Ip).flat_map(of).collect())
     }
 
     fn pod_interface(&self) -> Option<Statement> {

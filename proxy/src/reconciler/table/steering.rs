@@ -1,6 +1,6 @@
 //! The fixed chains that bring packets to IPVS, and stop those that it did not take.
 
-use portway_nft::rule::*;
+use portway_nft::{Chain, rule::*};
 
 use super::{
     chains::Fixed,
@@ -10,81 +10,110 @@ use super::{
 };
 use crate::{model::Family, reconciler::desired::Marker};
 
-impl Fixed<'_> {
-    /// A SYN from before the front existed has been through the nat hook; sent again, it would go
-    /// straight to IPVS.
-    fn readmit(&self) -> Vec<Rule> {
-        self.each(Part::Ipvs, |ip| {
-            vec![then(vec![is_new()], ip.drop_unlisted_sources())]
-        })
-    }
+/// After every translation, so that it sees where a packet is really going.
+const BEFORE_ROUTING: i32 = 200;
+/// The nat hook, at -100, may route the host's packets again; IPVS takes them at -98.
+const BEFORE_NAT_HOOK: i32 = -101;
 
-    /// The packets that a routing rule must deliver to IPVS.
-    fn steered(&self, ip: Ip) -> [Rule; 3] {
-        [
-            vec![ip.is_marked(Marker::Steered), is_not_local()],
+/// The packets that a routing rule must deliver to IPVS.
+const STEERED: [fn(Ip) -> Rule; 3] = [steered, lingering, lingering_one_way];
+
+fn steered(ip: Ip) -> Rule {
+    vec![ip.is_marked(Marker::Steered), is_not_local()]
+}
+
+fn lingering(ip: Ip) -> Rule {
+    let is_open = has(ct("state"), "established");
+    vec![ip.goes_to(SetId::Lingering), is_open, is_not_local()]
+}
+
+/// A UDP flow that gets no replies is never established.
+fn lingering_one_way(ip: Ip) -> Rule {
+    vec![
+        is(meta(MetaKey::L4proto), number(17)),
+        ip.goes_to(SetId::Lingering),
+        has(ct("status"), "confirmed"),
+        is_not_local(),
+    ]
+}
+
+fn pass_replies() -> Rule {
+    vec![is(ct("direction"), word("reply")), ACCEPT]
+}
+
+impl Fixed<'_> {
+    /// Every packet passes the two base chains, so each sends on only what may concern it.
+    pub(super) fn steering(&self) -> Vec<Chain> {
+        let incoming = [
             vec![
-                ip.goes_to(SetId::Lingering),
-                has(ct("state"), "established"),
-                is_not_local(),
+                pass_replies(),
+                vec![is_new(), jump("readmit")],
+                vec![
+                    is_not(meta(MetaKey::L4proto), number(6)),
+                    jump("steer_datagrams"),
+                ],
             ],
-            // A flow that gets no replies is never established.
-            vec![
-                is(meta(MetaKey::L4proto), number(17)),
-                ip.goes_to(SetId::Lingering),
-                has(ct("status"), "confirmed"),
-                is_not_local(),
-            ],
+            self.steer(steered),
+            self.steer(lingering),
+        ];
+        // The host's own packets need it too: IPVS leaves a packet for a backend on this node's
+        // network on the route that it had.
+        let outgoing = [
+            vec![pass_replies()],
+            self.each(Part::Ipvs, |ip| {
+                vec![
+                    vec![ip.is_marked(Marker::Front), jump("steer_own")],
+                    vec![ip.goes_to(SetId::Lingering), jump("steer_own")],
+                ]
+            }),
+        ];
+        let chain = |name, rules| Chain::new(name, self.only(Part::Ipvs, rules));
+        vec![
+            chain("steer", incoming.concat()).filter(Hook::Prerouting, BEFORE_ROUTING),
+            chain("steer_output", outgoing.concat()).route(BEFORE_NAT_HOOK),
+            chain("readmit", self.readmit()),
+            chain("steer_datagrams", self.steer_datagrams()),
+            chain("steer_own", self.steer_own()),
         ]
     }
 
-    pub(super) fn steer_incoming(&self) -> Vec<Rule> {
-        let large = oversize::follow_flow(Some(oversize::from_bridge()));
-        // As for the host, below: a pod gets the error while it is still sending.
-        let narrow = then(
-            vec![is(meta(MetaKey::L4proto), word("sctp"))],
-            [Ip(Family::V4).is_marked(Marker::Front), allow_fragments()],
-        );
-        let sizes = self.only(Part::Ipvs, [large, vec![narrow]].concat());
-        [self.readmit(), sizes, self.steer()].concat()
+    /// A SYN from before the front existed has been through the nat hook; sent again, it would go
+    /// straight to IPVS.
+    fn readmit(&self) -> Vec<Rule> {
+        self.each(Part::Ipvs, |ip| vec![ip.drop_unlisted_sources()])
     }
 
-    /// The host's own packets need it too: IPVS leaves a packet for a backend on this node's network
-    /// on the route that it had.
-    pub(super) fn steer_output(&self) -> Vec<Rule> {
+    fn steer_datagrams(&self) -> Vec<Rule> {
+        // As for the host, below: a pod gets the error while it is still sending.
+        let narrow = vec![
+            is(meta(MetaKey::L4proto), word("sctp")),
+            Ip(Family::V4).is_marked(Marker::Front),
+            allow_fragments(),
+        ];
+        let large = oversize::follow_flow(Some(oversize::from_bridge()));
+        [large, vec![narrow], self.steer(lingering_one_way)].concat()
+    }
+
+    fn steer_own(&self) -> Vec<Rule> {
         // Once steered, a refusal would have to come from an address that is not local.
         let refused = self.each(Part::Ipvs, |ip| {
-            vec![vec![ip.is_marked(Marker::Refused), is_new(), ACCEPT]]
+            vec![vec![is_new(), ip.is_marked(Marker::Refused), ACCEPT]]
         });
         // A local route is as wide as the loopback device, and SCTP does not always recover from a
         // "too big" error that arrives while it is sending.
-        let narrow = self.only(
-            Part::Ipvs,
-            vec![vec![
-                Ip(Family::V4).is_marked(Marker::Front),
-                allow_fragments(),
-            ]],
-        );
-        let large = self.only(Part::Ipvs, oversize::follow_flow(None));
-        [refused, narrow, large, self.steer()].concat()
+        let narrow = vec![Ip(Family::V4).is_marked(Marker::Front), allow_fragments()];
+        let steering = STEERED.map(|which| self.steer(which)).concat();
+        [refused, vec![narrow], oversize::follow_flow(None), steering].concat()
     }
 
-    fn steer(&self) -> Vec<Rule> {
+    fn steer(&self, which: fn(Ip) -> Rule) -> Vec<Rule> {
         let mark = meta(MetaKey::Mark);
         let set_mark = assign(mark.clone(), or(mark, number(self.settings.steering_mark)));
         self.each(Part::Ipvs, |ip| {
+            let mut rule = then(which(ip), [set_mark.clone()]);
             // The kernel cannot send an IPv4 "too big" error from an address that is not local.
-            let allow_fragments = (ip.0 == Family::V4).then(allow_fragments);
-            self.steered(ip)
-                .map(|rule| {
-                    then(
-                        rule,
-                        [set_mark.clone()]
-                            .into_iter()
-                            .chain(allow_fragments.clone()),
-                    )
-                })
-                .into()
+            rule.extend((ip.0 == Family::V4).then(allow_fragments));
+            vec![rule]
         })
     }
 
@@ -94,8 +123,8 @@ impl Fixed<'_> {
         let clear = assign(mark.clone(), and(mark, number(!bit)));
         let ours = self.each(Part::Ipvs, |ip| {
             // A packet that was steered may since have been translated.
-            (self
-                .steered(ip)
+            (STEERED
+                .map(|which| which(ip))
                 .into_iter()
                 .chain([ip.was_marked(Marker::Steered)]))
             .map(|rule| then(rule, [clear.clone()]))
@@ -111,14 +140,11 @@ impl Fixed<'_> {
             let owned = vec![is_in(ip.destination(), ip.set(SetId::Owned))];
             [owned]
                 .into_iter()
-                .chain(self.steered(ip))
+                .chain(STEERED.map(|which| which(ip)))
                 .map(|rule| then(rule, [jump("stray")]))
                 .collect()
         });
-        let replies = self.only(
-            Part::Ipvs,
-            vec![vec![is(ct("direction"), word("reply")), ACCEPT]],
-        );
+        let replies = self.only(Part::Ipvs, vec![pass_replies()]);
         // A connection to a backend on the host's network never reaches postrouting.
         [replies, stray, self.run_chosen(vec![is_new()])].concat()
     }

@@ -19,6 +19,11 @@ impl Ip {
         super::routines::header(self.0)
     }
 
+    pub(super) fn is_used(self) -> Statement {
+        let name = if self.0 == Family::V4 { "ipv4" } else { "ipv6" };
+        is(meta(MetaKey::Nfproto), word(name))
+    }
+
     pub(super) fn source(self) -> Expression {
         header(self.header(), "saddr")
     }
