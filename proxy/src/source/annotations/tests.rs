@@ -37,7 +37,7 @@ fn a_broken_probe_of_one_port_leaves_it_unprobed() {
         ("portway.dev/probe", Some("http")),
         ("portway.dev/probe.dns", Some("udp send=hex:zz")),
     ];
-    let (annotations, _) = parse(given.into_iter(), std::slice::from_ref(&port));
+    let (annotations, _) = parse(given, std::slice::from_ref(&port));
     assert_eq!(annotations.unwrap().probe.get(&port), Some(&None));
 }
 
