@@ -207,7 +207,10 @@ impl Api {
         eventually(|| {
             self.delete(object)?;
             if self.get(object)?.is_some() {
-                self.patch(object, json!({ "metadata": { "finalizers": null } }))?;
+                // A CRD's finalizer deletes its objects, which would otherwise stay in etcd.
+                if object["kind"] != "CustomResourceDefinition" {
+                    self.patch(object, json!({ "metadata": { "finalizers": null } }))?;
+                }
                 anyhow::bail!("{} is still there", object["metadata"]["name"]);
             }
             Ok(())

@@ -115,7 +115,6 @@ fn traffic_that_uses_no_service_is_untouched(t: &Case) -> Result<()> {
 }
 
 fn masquerade_all_covers_pods(t: &Case) -> Result<()> {
-    t.proxy(A).flags(&["--masquerade-all"]).start()?;
     let (a, b) = (t.backend(A, "a")?, t.backend(B, "b")?);
     let web = t
         .service("web")
@@ -123,6 +122,11 @@ fn masquerade_all_covers_pods(t: &Case) -> Result<()> {
         .exposed()
         .external_local()
         .backed_by(&[&a, &b])?;
+    let proxy = t.proxy(A).flags(&["--masquerade-all"]).start()?;
+    // kube-proxy's IPVS mode balances before it masquerades.
+    if !t.kind.is_portway() {
+        proxy.has_synced()?;
+    }
     t.pod(A)?
         .reaches(&web.cluster_ip(80), &[&a, &b])?
         .masqueraded_by(A)?;
