@@ -180,8 +180,10 @@ fn a_node_changes_paths_and_keeps_nothing_of_the_other(t: &Case) -> Result<()> {
     translated.still_reach(&b)?;
     eventually(|| {
         let state = shape()?;
+        // Large IPv6 datagrams go round IPVS, so only they keep a chain.
+        let picks = |line: &str| line.contains("_pick_") && !line.contains("chain ip6_udp_pick_");
         ensure!(
-            !state.contains("pick") && state.contains("kube-ipvs0"),
+            !state.lines().any(picks) && state.contains("kube-ipvs0"),
             "{state}"
         );
         Ok(())
