@@ -20,7 +20,7 @@ impl<K: Kernel> Reconciler<K> {
 
         if self.servers.is_settled() && self.routes.is_settled() {
             self.table
-                .write(&mut self.kernel, Stage::Prepare..=Stage::Clear, report);
+                .write(&mut self.kernel, Stage::Prepare..=Stage::Switch, report);
         } else {
             self.table
                 .write(&mut self.kernel, Stage::Prepare..=Stage::Prepare, report);
@@ -31,9 +31,11 @@ impl<K: Kernel> Reconciler<K> {
             let deadline = Instant::now() + self.settings.drain_timeout;
             self.servers.lower(&mut self.kernel, deadline, report).await;
             self.write_routes(false, report).await;
-            self.table
-                .write(&mut self.kernel, Stage::Clear..=Stage::Clear, report);
         }
+        // Always a transaction of its own: a packet that the old rules have just translated must
+        // still find their masquerading at the next hook.
+        self.table
+            .write(&mut self.kernel, Stage::Clear..=Stage::Clear, report);
 
         let sweep = self.flows.take(|front| {
             let is_pending = self.table.is_pending(front) || self.servers.is_pending(front);

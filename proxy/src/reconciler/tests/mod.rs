@@ -3,6 +3,7 @@
 mod fake;
 mod neighbours;
 mod objects;
+mod order;
 
 use std::{
     collections::BTreeMap,

@@ -1,0 +1,40 @@
+//! What a packet that is between two hooks sees of a change.
+
+use super::*;
+
+/// One that was translated and then not masqueraded would leave its connection hanging for good.
+#[tokio::test]
+async fn masquerading_outlasts_the_transaction_that_ends_translation() {
+    let size = |state: &State, prefixes: &[&str]| -> usize {
+        (state.sets.iter())
+            .filter(|(name, _)| prefixes.iter().any(|it| name.starts_with(it)))
+            .map(|(_, elements)| elements.len())
+            .sum()
+    };
+    let masquerading = ["fronts", "masquerade_"];
+    let mut checked = 0;
+    for seed in 0..20 {
+        let rng = &mut Rng::with_seed(seed);
+        let objects: Objects = (0..30)
+            .map(|_| objects::random(rng))
+            .map(|it| (it.key().clone(), it))
+            .collect();
+        let mut proxy = Proxy::start(State::default(), DataPath::Nftables, &objects).await;
+        let before = proxy.settle().await;
+        if size(&before, &["pick"]) == 0 {
+            continue;
+        }
+        (objects.into_keys()).for_each(|key| proxy.catalog.apply(Update::Delete(key)));
+        proxy.kernel().lifetime = Some(1);
+        proxy.sync(Report::default()).await;
+        let after = &proxy.kernel().state;
+        assert_eq!(size(after, &["pick"]), 0, "seed {seed}");
+        assert_eq!(
+            size(after, &masquerading),
+            size(&before, &masquerading),
+            "seed {seed}"
+        );
+        checked += 1;
+    }
+    assert!(checked > 10, "only {checked} seeds had a backend");
+}
