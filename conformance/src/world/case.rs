@@ -138,18 +138,21 @@ impl<'a> Case<'a> {
     /// Call it before checking that a change had no effect.
     pub fn settle(&self) -> Result<()> {
         let backend = self.outside()?.serve("marker", 80)?;
-        let marker = self
-            .service(&format!("marker-{}", self.free_port()))
-            .annotate("enabled", true);
-        let marker = marker
-            .named_port("", Protocol::Tcp, 80)
-            .backed_by(&[&backend])?;
         let nodes = self.proxied_nodes();
         ensure!(!nodes.is_empty(), "no proxy is running");
-        for node in nodes {
-            self.node(node)
-                .open(&marker.cluster_ip(80))
-                .context("the proxies should catch up")?;
+        // A marker can answer in the middle of the sync that it shares with those writes, since
+        // additions come before removals. The second is in a later sync.
+        for _ in 0..2 {
+            let marker = self
+                .service(&format!("marker-{}", self.free_port()))
+                .annotate("enabled", true)
+                .named_port("", Protocol::Tcp, 80)
+                .backed_by(&[&backend])?;
+            for &node in &nodes {
+                self.node(node)
+                    .open(&marker.cluster_ip(80))
+                    .context("the proxies should catch up")?;
+            }
         }
         Ok(())
     }
