@@ -1,4 +1,4 @@
-//! Kills, other programs' edits and a failing `nft`, under traffic.
+//! Kills and failing writes, under traffic.
 
 use std::os::unix::fs::PermissionsExt;
 use std::{env, fs, thread};
@@ -9,10 +9,8 @@ use crate::world::has_line;
 pub fn scenarios() -> Vec<Scenario> {
     [
         scenario(kills_fail_no_connection_and_leave_no_trace),
-        scenario(what_another_program_removes_is_put_back),
         scenario(a_hanging_nft_holds_up_only_what_needs_it),
         scenario(a_write_that_the_kernel_refuses_holds_up_only_its_service),
-        scenario(edits_amid_large_writes_are_put_back).whatever_the_path(),
     ]
     .map(|it| it.own_world().portway_only())
     .into()
@@ -103,7 +101,7 @@ fn kills_fail_no_connection_and_leave_no_trace(t: &Case) -> Result<()> {
 }
 
 /// What portway keeps on node A, less what packets add and which slot a backend has.
-fn programmed(t: &Case) -> Result<Vec<String>> {
+pub(super) fn programmed(t: &Case) -> Result<Vec<String>> {
     let node = t.node(A);
     let mut lines: Vec<_> = node
         .sh("ip route show table all proto 201; ip -6 route show table all proto 201")?
@@ -152,64 +150,6 @@ fn programmed(t: &Case) -> Result<Vec<String>> {
     }
     lines.sort();
     Ok(lines)
-}
-
-fn what_another_program_removes_is_put_back(t: &Case) -> Result<()> {
-    // With so long a period, only a notification or the cheap check can find these.
-    let proxy = t
-        .proxy(A)
-        .flags(&["--ipvs-sync-period=1h", "--iptables-sync-period=1h"])
-        .start()?;
-    let (client, b) = (t.outside()?, t.backend(B, "b")?);
-    let web = t
-        .service("web")
-        .named_port("http", Tcp, 80)
-        .exposed()
-        .backed_by(&[&b])?;
-    let fronts = web.every_front(80);
-    client.reaches(&fronts, &[&b])?;
-    proxy.is_ready()?;
-    let (vip, real) = (web.cluster_ips()[0], b.host.ips.v4);
-    let mut mishaps = vec![
-        "nft flush ruleset".to_owned(),
-        "nft flush set inet portway fronts4".to_owned(),
-        "nft flush chain inet portway postrouting".to_owned(),
-        format!("nft add element inet portway dropped4 {{ {vip} . tcp . 80 }}"),
-    ];
-    if t.kind.uses_ipvs() {
-        mishaps.extend([
-            format!("ip route del local {vip} table local"),
-            "ip rule del pref 90".to_owned(),
-            "ip link del kube-ipvs0".to_owned(),
-            "ipvsadm -C".to_owned(),
-            format!("ipvsadm -e -t {vip}:80 -r {real}:8080 -m -w 0"),
-        ]);
-    }
-    let before = programmed(t)?;
-    for mishap in &mishaps {
-        let repairs = t.node(A).metric("portway_repairs_total")?;
-        let load = client.load(&fronts)?;
-        t.node(A).sh(mishap)?;
-        eventually(|| {
-            ensure!(
-                t.node(A).metric("portway_repairs_total")? > repairs,
-                "no repair was counted"
-            );
-            Ok(())
-        })
-        .and_then(|()| client.reaches(&fronts, &[&b]))
-        .with_context(|| format!("after {mishap}"))?;
-        // No packet needs the link. What the others cost depends on the machine's speed.
-        if mishap.contains("link") {
-            load.lost_nothing()?;
-        }
-        client.still_reaches(&fronts, &[&b])?;
-    }
-    eventually(|| {
-        (programmed(t)? == before)
-            .then_some(())
-            .context("the repairs changed the node")
-    })
 }
 
 fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
@@ -299,31 +239,4 @@ fn a_write_that_the_kernel_refuses_holds_up_only_its_service(t: &Case) -> Result
     first.delete()?;
     client.reaches(&second.cluster_ip(80), &[&servers[1]])?;
     load.lost_nothing().map(drop)
-}
-
-/// The table's notifications are off while a large transaction is written.
-fn edits_amid_large_writes_are_put_back(t: &Case) -> Result<()> {
-    let (node, client, b) = (t.node(A), t.pod(A)?, t.backend(B, "b")?);
-    let proxy = t.proxy(A).flags(&["--iptables-sync-period=1h"]).start()?;
-    let web = t.service("web").named_port("", Tcp, 80).backed_by(&[&b])?;
-    proxy.is_ready()?;
-    let large = t.service("large").single_stack("IPv4");
-    let large = (1..=40).fold(large, |it, n| it.named_port(&format!("p{n}"), Tcp, n));
-    client.reaches(&web.cluster_ip(80), &[&b])?;
-    // It strikes when no socket is in the group, which must be in the middle of a write.
-    let edit = "echo waiting; while grep -q ' 00000040 ' /proc/net/netlink; do :; done
-        nft flush map inet portway pick4";
-    let editor = t.spawn(node, "editor", &["sh", "-c", edit])?;
-    editor.logs(&["waiting"])?;
-    let mut first = 0;
-    eventually(|| {
-        first += 250;
-        let backends = (first..first + 250).map(|port| format!("{}:{port}", LAN.nth(900).v4));
-        let backends = Vec::from_iter(backends).join(",");
-        large.clone().annotate("backends", backends).apply()?;
-        ensure!(!editor.is_running(), "no write was muted");
-        Ok(())
-    })?;
-    proxy.logs(&["repairing"])?;
-    client.reaches(&web.cluster_ip(80), &[&b]).map(drop)
 }

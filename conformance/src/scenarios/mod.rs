@@ -37,6 +37,7 @@ mod neighbours;
 mod node_port;
 mod probes;
 mod redis;
+mod repair;
 mod restart;
 mod rolling_update;
 mod selection;
@@ -90,6 +91,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(node_port::scenarios());
     all.extend(probes::scenarios());
     all.extend(redis::scenarios());
+    all.extend(repair::scenarios());
     all.extend(restart::scenarios());
     all.extend(rolling_update::scenarios());
     all.extend(selection::scenarios());

@@ -88,20 +88,21 @@ pub(super) struct Flow {
     identity: Vec<ConntrackAttribute>,
 }
 
-/// The flows that `wanted` picks by their front and backend.
+/// The flows that `wanted` picks by their front, their backend and whether they have had a reply.
 pub(super) fn find(
     family: Family,
     protocol: Protocol,
-    wanted: impl Fn(Socket, SocketAddr) -> bool,
+    wanted: impl Fn(Socket, SocketAddr, bool) -> bool,
 ) -> io::Result<Vec<Flow>> {
     let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
     let mut found = Vec::new();
     list(&socket, family, protocol, |mut entry| {
-        let Some((front, backend)) = flow(&entry).filter(|it| wanted(it.0, it.1)) else {
+        let is_unanswered = |it: &ConntrackAttribute| matches!(it, ConntrackAttribute::CtaStatus(status) if !status.contains(Status::SeenReply));
+        let answered = !entry.iter().any(is_unanswered);
+        let Some((front, backend)) = flow(&entry).filter(|it| wanted(it.0, it.1, answered)) else {
             return;
         };
-        let is_unanswered = |it: &ConntrackAttribute| matches!(it, ConntrackAttribute::CtaStatus(status) if !status.contains(Status::SeenReply));
-        let awaits_reply = front.socket_addr() != backend && entry.iter().any(is_unanswered);
+        let awaits_reply = front.socket_addr() != backend && !answered;
         entry.retain(|it| {
             matches!(it, ConntrackAttribute::CtaTupleOrig(_))
                 || [CTA_ID, CTA_ZONE].contains(&it.kind())

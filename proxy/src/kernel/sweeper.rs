@@ -11,7 +11,7 @@ use std::{
 
 use super::conntrack::{self, Flow};
 use crate::{
-    model::{Family, Socket},
+    model::{Family, Protocol, Socket},
     telemetry::Metrics,
 };
 
@@ -21,31 +21,50 @@ const REST_FACTOR: u32 = 4;
 const REPLY_GRACE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(5);
 
-/// Which flows of each front to delete.
-pub type Sweep = HashMap<Socket, Stale>;
+/// Which flows to delete.
+#[derive(Debug, Default)]
+pub struct Sweep {
+    pub stale: HashMap<Socket, Stale>,
+    /// Fronts whose rules were broken for a while. A flow that began then keeps what its first
+    /// packet got, for as long as the client sends.
+    pub repaired: HashSet<Socket>,
+}
+
+impl Sweep {
+    pub fn is_empty(&self) -> bool {
+        self.stale.is_empty() && self.repaired.is_empty()
+    }
+
+    /// A newer list of survivors replaces an older one; lists of casualties add up.
+    pub fn add(&mut self, front: Socket, stale: Stale) {
+        match (self.stale.get_mut(&front), stale) {
+            (Some(Stale::Only(earlier)), Stale::Only(more)) => earlier.extend(more),
+            (_, stale) => drop(self.stale.insert(front, stale)),
+        }
+    }
+
+    fn includes(&self, front: Socket, backend: SocketAddr, answered: bool) -> bool {
+        let untranslated = front.socket_addr() == backend;
+        let stranded = match front.protocol {
+            // It may have its backend and lack its masquerading.
+            Protocol::Udp => untranslated || !answered,
+            // A translated one may be about to get its answer, and would not survive.
+            Protocol::Tcp | Protocol::Sctp => untranslated && !answered,
+        };
+        match self.stale.get(&front) {
+            _ if stranded && self.repaired.contains(&front) => true,
+            Some(Stale::AllBut(kept)) => !kept.contains(&backend),
+            Some(Stale::Only(gone)) => gone.contains(&backend),
+            None => false,
+        }
+    }
+}
 
 /// By the backend that they reach.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stale {
     AllBut(HashSet<SocketAddr>),
     Only(HashSet<SocketAddr>),
-}
-
-impl Stale {
-    /// A newer list of survivors replaces an older one; lists of casualties add up.
-    pub fn add_to(self, sweep: &mut Sweep, front: Socket) {
-        match (sweep.get_mut(&front), self) {
-            (Some(Self::Only(earlier)), Self::Only(more)) => earlier.extend(more),
-            (_, stale) => drop(sweep.insert(front, stale)),
-        }
-    }
-
-    fn includes(&self, backend: SocketAddr) -> bool {
-        match self {
-            Self::AllBut(kept) => !kept.contains(&backend),
-            Self::Only(gone) => gone.contains(&backend),
-        }
-    }
 }
 
 pub(super) struct Sweeper(mpsc::Sender<Sweep>, JoinHandle<()>);
@@ -75,7 +94,7 @@ impl Sweeper {
 type Reprieved = VecDeque<(Instant, Family, Vec<Flow>)>;
 
 fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
-    let (mut sweep, mut reprieved) = (Sweep::new(), Reprieved::new());
+    let (mut sweep, mut reprieved) = (Sweep::default(), Reprieved::new());
     let left = |due: Instant| due.saturating_duration_since(Instant::now());
     let mut stopping = false;
     while !stopping {
@@ -85,8 +104,9 @@ fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
         };
         let first = receiver.recv_timeout(patience);
         stopping = matches!(first, Err(RecvTimeoutError::Disconnected));
-        for (front, stale) in first.into_iter().chain(receiver.try_iter()).flatten() {
-            stale.add_to(&mut sweep, front);
+        for more in first.into_iter().chain(receiver.try_iter()) {
+            sweep.repaired.extend(more.repaired);
+            (more.stale.into_iter()).for_each(|(front, stale)| sweep.add(front, stale));
         }
         let start = Instant::now();
         let swept = sweep_now(&mut sweep, &mut reprieved, metrics);
@@ -105,19 +125,25 @@ fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
 /// What fails stays in `sweep`.
 fn sweep_now(sweep: &mut Sweep, reprieved: &mut Reprieved, metrics: &Metrics) -> io::Result<()> {
     let kind = |front: &Socket| (front.family(), front.protocol);
-    let kinds: BTreeSet<_> = sweep.keys().map(kind).collect();
+    let kinds: BTreeSet<_> = (sweep.stale.keys().chain(&sweep.repaired))
+        .map(kind)
+        .collect();
     let sweep_kind = |(family, protocol)| {
         let start = Instant::now();
-        let is_stale = |front, backend| sweep.get(&front).is_some_and(|it| it.includes(backend));
+        let is_stale = |front, backend, answered| sweep.includes(front, backend, answered);
         let stale = conntrack::find(family, protocol, is_stale)?.into_iter();
         let (later, now): (Vec<_>, Vec<_>) = stale.partition(|it| it.awaits_reply);
         let deleted = conntrack::delete(&now)?;
         metrics.conntrack_cleaned(family, start.elapsed(), deleted);
         reprieved.extend((!later.is_empty()).then(|| (start + REPLY_GRACE, family, later)));
-        sweep.retain(|front, _| kind(front) != (family, protocol));
+        let remains = |front: &Socket| kind(front) != (family, protocol);
+        sweep.stale.retain(|front, _| remains(front));
+        sweep.repaired.retain(remains);
         Ok(())
     };
-    kinds.into_iter().map(sweep_kind).fold(Ok(()), Result::and)
+    let swept = kinds.into_iter().map(sweep_kind).fold(Ok(()), Result::and);
+    sweep.repaired.shrink_to_fit();
+    swept
 }
 
 fn finish(reprieved: &mut Reprieved, metrics: &Metrics) -> io::Result<()> {
@@ -128,4 +154,29 @@ fn finish(reprieved: &mut Reprieved, metrics: &Metrics) -> io::Result<()> {
         reprieved.pop_front();
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repair_spares_every_connection_that_may_be_alive() {
+        let backend = "10.244.0.5:8080".parse().unwrap();
+        let swept = |protocol, port| {
+            let front = |port| Socket::new("10.96.0.1".parse().unwrap(), port, protocol);
+            let sweep = Sweep {
+                repaired: [front(80)].into(),
+                ..Sweep::default()
+            };
+            let front = front(port);
+            [front.socket_addr(), backend].map(|reached| {
+                [false, true].map(|answered| sweep.includes(front, reached, answered))
+            })
+        };
+        assert_eq!(swept(Protocol::Tcp, 80), [[true, false], [false, false]]);
+        assert_eq!(swept(Protocol::Sctp, 80), [[true, false], [false, false]]);
+        assert_eq!(swept(Protocol::Udp, 80), [[true, true], [true, false]]);
+        assert_eq!(swept(Protocol::Udp, 81), [[false; 2]; 2]);
+    }
 }

@@ -37,10 +37,13 @@ impl<K: Kernel> Reconciler<K> {
         self.table
             .write(&mut self.kernel, Stage::Clear..=Stage::Clear, report);
 
-        let sweep = self.flows.take(|front| {
+        let mut sweep = self.flows.take(|front| {
             let is_pending = self.table.is_pending(front) || self.servers.is_pending(front);
             !is_pending && !self.servers.is_retiring(front)
         });
+        if !report.is_node_wide() && std::mem::take(&mut self.flows.damaged) {
+            sweep.repaired.extend(self.fronts.keys());
+        }
         if !sweep.is_empty() {
             self.kernel.sweep(sweep);
         }

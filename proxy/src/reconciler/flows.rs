@@ -14,6 +14,8 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Flows {
     sweep: Sweep,
+    /// Another program has changed our entries, and flows may have begun without them.
+    pub damaged: bool,
     /// When connections to a backend that is no longer listed are ended.
     deadlines: HashMap<(Socket, Target), Instant>,
     /// The same, in order, with those that were since called off.
@@ -35,8 +37,8 @@ impl Flows {
         let unchanged = old
             .map(serving)
             .is_some_and(|old| !old.is_empty() && old.iter().all(|it| new.is_serving(*it)));
-        if !unchanged && old != Some(new) || self.sweep.contains_key(&front) {
-            self.sweep.insert(
+        if !unchanged && old != Some(new) || self.sweep.stale.contains_key(&front) {
+            self.sweep.add(
                 front,
                 Stale::AllBut(serving(new).into_iter().map(Into::into).collect()),
             );
@@ -67,17 +69,20 @@ impl Flows {
             }
             self.deadlines.remove(&(front, target));
             if !is_listed(front, target) {
-                Stale::Only([target.into()].into()).add_to(&mut self.sweep, front);
+                self.sweep.add(front, Stale::Only([target.into()].into()));
             }
         }
     }
 
     /// What can be swept now: a front that is not yet written would only get its stale flows back.
     pub fn take(&mut self, is_written: impl Fn(Socket) -> bool) -> Sweep {
-        let (ready, waiting) = std::mem::take(&mut self.sweep)
+        let (stale, waiting) = std::mem::take(&mut self.sweep.stale)
             .into_iter()
             .partition(|(front, _)| is_written(*front));
-        self.sweep = waiting;
-        ready
+        self.sweep.stale = waiting;
+        Sweep {
+            stale,
+            ..Sweep::default()
+        }
     }
 }

@@ -14,7 +14,7 @@ impl<K: Kernel> Reconciler<K> {
         let ipvs_remains = self.ipvs_remains();
         let was_current = self.table.is_current(&self.settings, ipvs_remains);
         match self.table.observe(&mut self.kernel) {
-            Ok(wrong) => report.repairs.nftables += wrong,
+            Ok(wrong) => self.found(wrong, &mut report.repairs.nftables),
             Err(error) => return report.fail(Scope::Table, error),
         }
         let grown = self
@@ -22,18 +22,23 @@ impl<K: Kernel> Reconciler<K> {
             .grow(&mut self.kernel, &self.settings, ipvs_remains)
             .await;
         let rewritten = matches!(grown, Ok(true) | Err(portway_nft::Error::Busy));
-        report.repairs.nftables += usize::from(rewritten && was_current);
+        let wrong = usize::from(rewritten && was_current);
+        self.found(wrong, &mut report.repairs.nftables);
         report.check(Scope::Table, grown);
     }
 
     /// Reads our routes, routing rule and link again. The next commit corrects the routes.
     pub async fn observe_routes(&mut self, report: &mut Report) {
         match self.kernel.routes().await {
-            Ok(found) => report.repairs.routes += self.routes.observe_with_faults(found),
+            Ok(found) => {
+                let wrong = self.routes.observe_with_faults(found);
+                self.found(wrong, &mut report.repairs.routes);
+            }
             Err(error) => report.fail(Scope::Node, error),
         }
         if self.plumbed.take() == Some(true) {
-            report.repairs.routes += usize::from(self.plumb(true, report).await);
+            let wrong = usize::from(self.plumb(true, report).await);
+            self.found(wrong, &mut report.repairs.routes);
         }
     }
 
@@ -81,6 +86,11 @@ impl<K: Kernel> Reconciler<K> {
         }
     }
 
+    fn found(&mut self, wrong: usize, repairs: &mut usize) {
+        *repairs += wrong;
+        self.flows.damaged |= wrong > 0;
+    }
+
     fn count_server_repairs(
         &mut self,
         wrong: Result<usize, portway_ipvs::Error>,
@@ -89,7 +99,7 @@ impl<K: Kernel> Reconciler<K> {
         match wrong {
             Ok(0) => {}
             Ok(wrong) => {
-                report.repairs.ipvs += wrong;
+                self.found(wrong, &mut report.repairs.ipvs);
                 self.retire_unwanted_servers();
             }
             Err(error) => report.fail(Scope::Node, error),

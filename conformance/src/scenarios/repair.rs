@@ -1,0 +1,193 @@
+//! Another program changes what portway wrote.
+
+use nix::sys::signal::Signal;
+
+use super::{faults::programmed, prelude::*};
+use crate::traffic::Flows;
+use crate::world::Proxy;
+
+pub fn scenarios() -> Vec<Scenario> {
+    [
+        scenario(what_another_program_removes_is_put_back),
+        scenario(flows_that_began_before_a_repair_recover),
+        scenario(edits_amid_large_writes_are_put_back).whatever_the_path(),
+    ]
+    .map(|it| it.own_world().portway_only())
+    .into()
+}
+
+/// A node with one Service, and the ways to break it.
+struct Victim {
+    proxy: Proxy,
+    client: Host,
+    backend: Backend,
+    fronts: Front,
+    mishaps: Vec<Mishap>,
+}
+
+struct Mishap {
+    command: String,
+    cost: Cost,
+}
+
+/// What may fail if it begins before the repair.
+#[derive(Clone, Copy, PartialEq)]
+enum Cost {
+    Nothing,
+    Connections,
+    /// UDP too.
+    Flows,
+}
+
+impl Victim {
+    fn new(t: &Case, protocol: Protocol) -> Result<Self> {
+        // With so long a period, only a notification or the cheap check can find these.
+        let periods = ["--ipvs-sync-period=1h", "--iptables-sync-period=1h"];
+        let proxy = t.proxy(A).flags(&periods).start()?;
+        let (client, backend) = (t.outside()?, t.backend(B, "b")?);
+        let web = (t.service("web").named_port("", protocol, 80))
+            .exposed()
+            .backed_by(&[&backend])?;
+        let fronts = web.every_front(80);
+        client.reaches(&fronts, &[&backend])?;
+        proxy.is_ready()?;
+
+        let (vip, real) = (web.cluster_ips()[0], backend.host.ips.v4);
+        let mishap = |cost, command: &str| Mishap {
+            command: command.to_owned(),
+            cost,
+        };
+        let mut mishaps = vec![
+            mishap(Cost::Flows, "nft flush ruleset"),
+            mishap(Cost::Flows, "nft flush set inet portway fronts4"),
+            mishap(Cost::Flows, "nft flush chain inet portway postrouting"),
+            mishap(
+                Cost::Nothing,
+                &format!("nft add element inet portway dropped4 {{ {vip} . tcp . 80 }}"),
+            ),
+        ];
+        mishaps.extend(match t.kind.uses_ipvs() {
+            true => vec![
+                mishap(
+                    Cost::Flows,
+                    &format!("ip route del local {vip} table local"),
+                ),
+                mishap(Cost::Flows, "ip rule del pref 90"),
+                mishap(Cost::Nothing, "ip link del kube-ipvs0"),
+                mishap(Cost::Flows, "ipvsadm -C"),
+                mishap(
+                    Cost::Connections,
+                    &format!("ipvsadm -e -t {vip}:80 -r {real}:8080 -m -w 0"),
+                ),
+            ],
+            false => vec![mishap(
+                Cost::Flows,
+                "nft flush chain inet portway prerouting",
+            )],
+        });
+        Ok(Self {
+            proxy,
+            client,
+            backend,
+            fronts,
+            mishaps,
+        })
+    }
+
+    /// Requires that what `damage` does is counted, and put right for new connections.
+    fn mends<T>(&self, t: &Case, damage: impl FnOnce() -> Result<T>) -> Result<T> {
+        let repairs = || t.node(A).metric("portway_repairs_total");
+        let (before, outcome) = (repairs()?, damage()?);
+        eventually(|| {
+            ensure!(repairs()? > before, "no repair was counted");
+            Ok(())
+        })?;
+        self.client.reaches(&self.fronts, &[&self.backend])?;
+        Ok(outcome)
+    }
+}
+
+fn what_another_program_removes_is_put_back(t: &Case) -> Result<()> {
+    let victim = Victim::new(t, Tcp)?;
+    let (client, fronts) = (&victim.client, &victim.fronts);
+    let before = programmed(t)?;
+    let suffer = |mishap: &Mishap| {
+        let load = client.load(fronts)?;
+        load.has_gone_round(1)?;
+        victim.mends(t, || t.node(A).sh(&mishap.command))?;
+        // Only those that began before the repair may fail, and this one begins after it.
+        let after = client.load(fronts)?;
+        let (replies, failures) = load.finish()?;
+        let (failed, all) = (failures.len(), failures.len() + replies.0.len());
+        let command = &mishap.command;
+        println!("        `{command}` failed {failed} of {all} connections");
+        ensure!(failed == 0 || mishap.cost != Cost::Nothing, "{failures:?}");
+        after.has_gone_round(1)?;
+        after.lost_nothing()
+    };
+    for mishap in &victim.mishaps {
+        suffer(mishap).with_context(|| format!("after {}", mishap.command))?;
+    }
+    eventually(|| {
+        (programmed(t)? == before)
+            .then_some(())
+            .context("the repairs changed the node")
+    })
+}
+
+/// conntrack remembers what became of a flow's first packet for as long as the client keeps sending.
+fn flows_that_began_before_a_repair_recover(t: &Case) -> Result<()> {
+    let victim = Victim::new(t, Udp)?;
+    // As on a real node, something else keeps conntrack on when our table is gone.
+    let neighbour = "nft 'table inet cni { chain c { type filter hook forward priority 0; ct state new counter; }; }'";
+    let begin = |target| {
+        let flow = (victim.client).connect(target, Dial::within(Duration::from_millis(50)))?;
+        let _ = flow.ask();
+        Ok(flow)
+    };
+    for Mishap { command, .. } in victim.mishaps.iter().filter(|it| it.cost == Cost::Flows) {
+        let flows = victim.mends(t, || {
+            victim.proxy.signal(Signal::SIGSTOP)?;
+            t.node(A).sh(&format!("{command}; {neighbour}"))?;
+            let flows = in_parallel(victim.fronts.targets()?, begin)?;
+            victim.proxy.signal(Signal::SIGCONT)?;
+            Ok(Flows(flows))
+        });
+        (flows.and_then(|it| it.move_to(&victim.backend)))
+            .with_context(|| format!("after {command}"))?;
+    }
+    Ok(())
+}
+
+/// The table's notifications are off while a large transaction is written.
+fn edits_amid_large_writes_are_put_back(t: &Case) -> Result<()> {
+    let (node, client, b) = (t.node(A), t.pod(A)?, t.backend(B, "b")?);
+    let proxy = t.proxy(A).flags(&["--iptables-sync-period=1h"]).start()?;
+    let web = t.service("web").named_port("", Tcp, 80).backed_by(&[&b])?;
+    proxy.is_ready()?;
+    let large = t.service("large").single_stack("IPv4");
+    let large = (1..=40).fold(large, |it, n| it.named_port(&format!("p{n}"), Tcp, n));
+    client.reaches(&web.cluster_ip(80), &[&b])?;
+    // It strikes when no socket is in the group, which must be in the middle of a write.
+    let set = if t.kind.uses_ipvs() {
+        "set inet portway fronts4"
+    } else {
+        "map inet portway pick4"
+    };
+    let edit = format!(
+        "echo waiting; while grep -q ' 00000040 ' /proc/net/netlink; do :; done; nft flush {set}"
+    );
+    let editor = t.spawn(node, "editor", &["sh", "-c", &edit])?;
+    editor.logs(&["waiting"])?;
+    let mut first = 0;
+    eventually(|| {
+        first += 250;
+        let backends = (first..first + 250).map(|port| format!("{}:{port}", LAN.nth(900).v4));
+        let backends = Vec::from_iter(backends).join(",");
+        large.clone().annotate("backends", backends).apply()?;
+        ensure!(!editor.is_running(), "no write was muted");
+        Ok(())
+    })?;
+    proxy.logs(&["repairing"])?;
+    client.reaches(&web.cluster_ip(80), &[&b]).map(drop)
+}
