@@ -24,7 +24,7 @@ const REFUSAL_COST: usize = 2048;
 const MAX_BATCH: usize = 256;
 
 pub(super) struct Socket {
-    fd: AsyncFd<OwnedFd>,
+    fd: OwnedFd,
     datagram: Box<[u8]>,
     /// How many requests may all fail without overflowing the receive buffer.
     pub batch_len: usize,
@@ -42,9 +42,6 @@ impl Socket {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
         socket::setsockopt(&fd, sockopt::RcvBuf, &(MAX_BATCH * REFUSAL_COST))?;
         let granted = socket::getsockopt(&fd, sockopt::RcvBuf)?;
-        #[allow(unsafe_code)]
-        // SAFETY: an `OwnedFd` stays open and keeps its number until it is dropped.
-        let fd = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?;
         Ok(Self {
             fd,
             datagram: vec![0; DATAGRAM_SIZE].into(),
@@ -59,9 +56,16 @@ impl Socket {
 
     pub async fn receive(&mut self) -> Result<&[u8], Error> {
         let Self { fd, datagram, .. } = self;
-        let length = match read(fd.get_ref(), datagram) {
+        let length = match read(fd, datagram) {
             Err(Errno::EAGAIN) => {
-                let next = fd.async_io(Interest::READABLE, |fd| Ok(read(fd, datagram)?));
+                // Only now: while registered, every reply wakes the thread that polls the runtime.
+                #[allow(unsafe_code)]
+                // SAFETY: a borrowed descriptor stays open and keeps its number while it is held.
+                let watched = unsafe {
+                    AsyncFd::register_with_interest(OwnedFd::as_fd(fd), Interest::READABLE)
+                }
+                .map_err(io::Error::from)?;
+                let next = watched.async_io(Interest::READABLE, |_| Ok(read(fd, datagram)?));
                 tokio::time::timeout(TIMEOUT, next)
                     .await
                     .map_err(|_| Error::Timeout)??
@@ -77,7 +81,7 @@ impl Socket {
     /// without which the kernel would refuse the next one.
     pub fn drain(&mut self) -> io::Result<()> {
         loop {
-            match read(self.fd.get_ref(), &mut self.datagram) {
+            match read(&self.fd, &mut self.datagram) {
                 Ok(_) | Err(Errno::ENOBUFS) => {}
                 Err(Errno::EAGAIN) => return Ok(()),
                 Err(errno) => return Err(errno.into()),

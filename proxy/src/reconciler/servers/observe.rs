@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use portway_ipvs::{Error, RealServer, VirtualServer};
+use portway_ipvs::{Error, RealServer, ServerEntry, VirtualServer};
 
 use super::{Actual, EDITED, Servers, TAG, front_of, service_id};
-use crate::{kernel::Kernel, model::Socket};
+use crate::{kernel::Kernel, model::Socket, reconciler::desired::Target};
 
 /// Keeps an idle node idle, at the price of a longer round in a large cluster.
 const CHEAP_CHECKS: usize = 8;
@@ -72,10 +72,15 @@ impl Servers {
         while checked < count
             && let Some(front) = self.unverified.pop()
         {
-            if self.exists(front) {
+            let Some(actual) = self.actual.get(&front) else {
+                continue;
+            };
+            // The virtual server's own settings are in the list, which is read once a round.
+            let found = kernel.real_servers(service_id(front)).await;
+            if !found.is_ok_and(|found| weights(found) == actual.servers) {
                 wrong += usize::from(self.reload(kernel, front).await?);
-                checked += 1;
             }
+            checked += 1;
         }
         // A round over few of ours is short, but a list has all of kube-proxy's too.
         self.unlisted_for += 1;
@@ -97,22 +102,7 @@ impl Servers {
         if let Some(entry) = kernel.virtual_server(id).await? {
             // `ipvsadm -E` clears the tag, but not our memory of it.
             if entry.service.flags.contains(TAG) || self.exists(front) || self.is_adopting(front) {
-                let mut servers: Vec<_> = (kernel.real_servers(id).await?.into_iter())
-                    .map(|entry| {
-                        let RealServer {
-                            address, weight, ..
-                        } = entry.server;
-                        (
-                            address.into(),
-                            if entry.server == RealServer::nat(address, weight) {
-                                weight
-                            } else {
-                                EDITED
-                            },
-                        )
-                    })
-                    .collect();
-                servers.sort_unstable();
+                let servers = weights(kernel.real_servers(id).await?);
                 found = Some(Actual {
                     service: entry.service,
                     servers,
@@ -145,4 +135,17 @@ impl Servers {
         };
         self.fronts().filter(|front| !accounted(front)).collect()
     }
+}
+
+fn weights(entries: Vec<ServerEntry>) -> Vec<(Target, u32)> {
+    let weigh = |server: RealServer| match server == RealServer::nat(server.address, server.weight)
+    {
+        true => server.weight,
+        false => EDITED,
+    };
+    let mut weights: Vec<_> = (entries.into_iter())
+        .map(|entry| (entry.server.address.into(), weigh(entry.server)))
+        .collect();
+    weights.sort_unstable();
+    weights
 }
