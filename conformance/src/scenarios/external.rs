@@ -15,6 +15,10 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(no_service_can_capture_the_path_to_the_api_server)
             .own_world()
             .portway_only(),
+        scenario(a_node_steers_only_while_it_has_such_an_address)
+            .own_world()
+            .portway_only()
+            .ipvs_only(),
         scenario(of_two_services_on_one_front_the_older_wins).portway_only(),
     ]
 }
@@ -43,6 +47,32 @@ fn no_backends_means_refusal_on_every_front(t: &Case) -> Result<()> {
         client.is_refused(&web.external_fronts(80))?;
     }
     Ok(())
+}
+
+/// A routing rule slows every route look-up on the node.
+fn a_node_steers_only_while_it_has_such_an_address(t: &Case) -> Result<()> {
+    let steers = |expected: bool| {
+        let found = t.node(A).sh("ip rule; nft list table inet portway")?;
+        let parts = ["lookup 201", "meta mark set"].map(|it| found.contains(it));
+        ensure!(parts == [expected; 2], "{found}");
+        Ok(())
+    };
+    let proxy = t.proxy(A).start()?;
+    let (client, b) = (t.pod(A)?, t.backend(B, "b")?);
+    let plain = t.service("plain").port(80).node_port().backed_by(&[&b])?;
+    let fronts = plain.cluster_ip(80).and(&plain.node_port(A, 80));
+    let flows = client.open(&fronts)?;
+    proxy.is_ready()?;
+    steers(false)?;
+
+    let load = client.load(&fronts)?;
+    let web = t.service("web").port(80).exposed().backed_by(&[&b])?;
+    client.reaches(&web.external_ip(80), &[&b])?;
+    steers(true)?;
+    web.delete()?;
+    eventually(|| steers(false))?;
+    load.lost_nothing()?;
+    flows.still_reach(&b)
 }
 
 fn other_ports_still_reach_the_addresses_owner(t: &Case) -> Result<()> {

@@ -147,8 +147,8 @@ impl Kernel for Linux {
         self.routing.write(routes, adding, source).await
     }
 
-    async fn plumb(&mut self, mark: Option<u32>) -> anyhow::Result<bool> {
-        self.routing.plumb(mark).await
+    async fn plumb(&mut self, link: bool, mark: Option<u32>) -> anyhow::Result<bool> {
+        self.routing.plumb(link, mark).await
     }
 
     fn is_bound_by_kube_proxy(&self, address: IpAddr) -> bool {

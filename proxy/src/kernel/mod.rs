@@ -49,9 +49,9 @@ pub trait Kernel {
     async fn routes(&mut self) -> anyhow::Result<Vec<(Route, bool)>>;
     /// Adds or deletes routes, and returns a result for each.
     async fn write_routes(&mut self, routes: &[Route], adding: bool) -> Vec<anyhow::Result<()>>;
-    /// Puts the routing rule for a mark and the link in place, or with no mark removes them.
+    /// Puts the link and the routing rule for a mark in place, or removes them.
     /// Returns whether anything had to be written.
-    async fn plumb(&mut self, mark: Option<u32>) -> anyhow::Result<bool>;
+    async fn plumb(&mut self, link: bool, mark: Option<u32>) -> anyhow::Result<bool>;
     fn is_bound_by_kube_proxy(&self, address: IpAddr) -> bool;
 
     /// Deletes conntrack entries, in the background.

@@ -191,9 +191,9 @@ impl Routing {
             .await
     }
 
-    /// Puts the rule for a mark and the link in place, or with no mark removes them. Returns whether
-    /// anything had to be written.
-    pub async fn plumb(&self, mark: Option<u32>) -> anyhow::Result<bool> {
+    /// Puts the link and the rule for a mark in place, or removes them. Returns whether anything had
+    /// to be written.
+    pub async fn plumb(&self, link: bool, mark: Option<u32>) -> anyhow::Result<bool> {
         let mut wrote = false;
         let rules = self.rules().await?;
         let is_wanted = |rule: &RuleMessage| {
@@ -235,7 +235,7 @@ impl Routing {
             wrote = true;
         }
         Ok(self
-            .plumb_link(mark.is_some())
+            .plumb_link(link)
             .await
             .with_context(|| format!("cannot change the link {LINK}"))?
             || wrote)

@@ -2,20 +2,24 @@
 
 use std::time::Instant;
 
-use super::{DataPath, Reconciler, Report, report::Scope, table::Stage};
+use super::{
+    DataPath, Plumbing, Reconciler, Report,
+    report::Scope,
+    table::{Spared, Stage},
+};
 use crate::kernel::Kernel;
 
 impl<K: Kernel> Reconciler<K> {
     /// Whatever fails stays staged, and holds up only its own front.
     pub async fn commit(&mut self, report: &mut Report) {
-        let ipvs_remains = self.ipvs_remains();
+        let plumbing = self.plumbing();
         let grown = self
             .table
-            .grow(&mut self.kernel, &self.settings, ipvs_remains)
+            .grow(&mut self.kernel, &self.settings, plumbing)
             .await;
         report.check(Scope::Table, grown);
-        if ipvs_remains {
-            self.plumb(true, report).await;
+        if plumbing != Plumbing::Nothing {
+            self.plumb(plumbing, report).await;
         }
 
         if self.servers.is_settled() && self.routes.is_settled() {
@@ -55,20 +59,24 @@ impl<K: Kernel> Reconciler<K> {
         }
     }
 
-    /// Whether the rules, routing rule and link that IPVS needs must be in place.
-    pub(super) fn ipvs_remains(&self) -> bool {
-        self.settings.path == DataPath::Ipvs || !self.servers.is_empty() || !self.routes.is_empty()
+    pub(super) fn plumbing(&self) -> Plumbing {
+        let remains = !self.servers.is_empty() || !self.routes.is_empty();
+        if self.routes.has_counted() {
+            Plumbing::Steering
+        } else if self.settings.path == DataPath::Ipvs || remains {
+            Plumbing::Ipvs
+        } else {
+            Plumbing::Nothing
+        }
     }
 
     /// Returns whether anything had to be written.
-    pub(super) async fn plumb(&mut self, wanted: bool, report: &mut Report) -> bool {
-        if self.plumbed == Some(wanted) {
+    pub(super) async fn plumb(&mut self, wanted: Plumbing, report: &mut Report) -> bool {
+        if self.plumbed == Some(wanted) || matches!(self.table.spared, Spared::Everything) {
             return false;
         }
-        let result = self
-            .kernel
-            .plumb(wanted.then_some(self.settings.steering_mark))
-            .await;
+        let mark = (wanted == Plumbing::Steering).then_some(self.settings.steering_mark);
+        let result = self.kernel.plumb(wanted != Plumbing::Nothing, mark).await;
         let wrote = matches!(result, Ok(true));
         self.plumbed = report.check(Scope::Node, result).then_some(wanted);
         wrote

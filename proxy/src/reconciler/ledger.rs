@@ -18,6 +18,8 @@ pub(super) struct Ledger<K> {
     pending: HashSet<K>,
     /// What an earlier run left, held until it is known who still wants it.
     adopted: Vec<K>,
+    is_counted: fn(&K) -> bool,
+    counted: usize,
 }
 
 impl<K> Default for Ledger<K> {
@@ -26,11 +28,26 @@ impl<K> Default for Ledger<K> {
             accounts: HashMap::default(),
             pending: HashSet::default(),
             adopted: Vec::new(),
+            is_counted: |_| false,
+            counted: 0,
         }
     }
 }
 
 impl<K: Copy + Eq + Hash> Ledger<K> {
+    /// One that knows without a search whether it has any entry of a kind.
+    pub fn counting(is_counted: fn(&K) -> bool) -> Self {
+        Self {
+            is_counted,
+            ..Self::default()
+        }
+    }
+
+    /// Whether such an entry is wanted or present.
+    pub fn has_counted(&self) -> bool {
+        self.counted > 0
+    }
+
     pub fn acquire(&mut self, key: K) {
         self.change(key, |account| account.references += 1);
     }
@@ -108,7 +125,11 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
     }
 
     fn change(&mut self, key: K, change: impl FnOnce(&mut Account)) {
-        let account = self.accounts.entry(key).or_default();
+        let weight = usize::from((self.is_counted)(&key));
+        let account = self.accounts.entry(key).or_insert_with(|| {
+            self.counted += weight;
+            Account::default()
+        });
         change(account);
         let (wanted, present) = (account.references > 0, account.present);
         if wanted != present || account.faulty {
@@ -117,6 +138,7 @@ impl<K: Copy + Eq + Hash> Ledger<K> {
         }
         if !wanted {
             self.accounts.remove(&key);
+            self.counted -= weight;
         }
         self.pending.remove(&key);
         // Walking a set costs its capacity, and a cold start leaves that large.

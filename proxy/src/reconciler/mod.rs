@@ -27,6 +27,7 @@ pub use settings::{DataPath, Ranges, Settings};
 use self::{
     desired::{Desired, Entry, Listed, Marker, Shared},
     lower::{Balancer, Dnat, Ipvs},
+    settings::Plumbing,
 };
 use crate::{
     kernel::{Kernel, Route, RouteKind},
@@ -51,8 +52,8 @@ pub struct Reconciler<K> {
     routes: ledger::Ledger<Route>,
     servers: servers::Servers,
     flows: flows::Flows,
-    /// Whether the routing rule and the link were last seen in place, or absent; `None` if unknown.
-    plumbed: Option<bool>,
+    /// What the routing rule and the link were last seen to match; `None` if unknown.
+    plumbed: Option<Plumbing>,
     /// Every source has been listed, so what nobody wants may go.
     pruned: bool,
 }
@@ -93,7 +94,7 @@ impl<K: Kernel> Reconciler<K> {
         let mut table = table::Table::default();
         table.configured_ranges = ranges;
         let fronts = table.adopt(&mut kernel)?;
-        let mut routes = ledger::Ledger::default();
+        let mut routes = ledger::Ledger::counting(|it: &Route| it.kind == RouteKind::Steering);
         let found = kernel.routes().await?;
         routes.adopt(found.iter().map(|(route, _)| *route).collect());
         routes.observe_with_faults(found);

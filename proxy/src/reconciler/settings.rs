@@ -62,3 +62,13 @@ impl Settings {
         }
     }
 }
+
+/// How much of what brings packets to IPVS a node needs. Every packet on the node pays for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Plumbing {
+    Nothing,
+    /// The chains and the link, on the IPVS path or for connections from before a change of path.
+    Ipvs,
+    /// Also the mark and its routing rule, for addresses that are not ours to make local.
+    Steering,
+}

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Instant};
 
-use super::{Reconciler, Report, report::Scope, service_id, table::Spared};
+use super::{Plumbing, Reconciler, Report, report::Scope, service_id, table::Spared};
 use crate::{
     kernel::Kernel,
     model::{Protocol, ServiceKey, Socket},
@@ -11,15 +11,15 @@ use crate::{
 impl<K: Kernel> Reconciler<K> {
     /// Reads our table again. The next commit corrects its elements.
     pub async fn observe_table(&mut self, report: &mut Report) {
-        let ipvs_remains = self.ipvs_remains();
-        let was_current = self.table.is_current(&self.settings, ipvs_remains);
+        let plumbing = self.plumbing();
+        let was_current = self.table.is_current(&self.settings, plumbing);
         match self.table.observe(&mut self.kernel) {
             Ok(wrong) => self.found(wrong, &mut report.repairs.nftables),
             Err(error) => return report.fail(Scope::Table, error),
         }
         let grown = self
             .table
-            .grow(&mut self.kernel, &self.settings, ipvs_remains)
+            .grow(&mut self.kernel, &self.settings, plumbing)
             .await;
         let rewritten = matches!(grown, Ok(true) | Err(portway_nft::Error::Busy));
         let wrong = usize::from(rewritten && was_current);
@@ -36,8 +36,8 @@ impl<K: Kernel> Reconciler<K> {
             }
             Err(error) => report.fail(Scope::Node, error),
         }
-        if self.plumbed.take() == Some(true) {
-            let wrong = usize::from(self.plumb(true, report).await);
+        if let Some(plumbed) = self.plumbed.take().filter(|it| *it != Plumbing::Nothing) {
+            let wrong = usize::from(self.plumb(plumbed, report).await);
             self.found(wrong, &mut report.repairs.routes);
         }
     }
@@ -56,7 +56,7 @@ impl<K: Kernel> Reconciler<K> {
         is_node: impl Fn(IpAddr) -> bool,
         report: &mut Report,
     ) {
-        if self.ipvs_remains() {
+        if self.plumbing() != Plumbing::Nothing {
             let period = self.settings.sync_period.as_secs() as usize;
             let verified = self.servers.verify(&mut self.kernel, period).await;
             self.count_server_repairs(verified, report);
@@ -76,13 +76,13 @@ impl<K: Kernel> Reconciler<K> {
         });
 
         if self.pruned {
-            let ipvs_remains = self.ipvs_remains();
+            let plumbing = self.plumbing();
             let shrunk = self
                 .table
-                .shrink(&mut self.kernel, &self.settings, ipvs_remains)
+                .shrink(&mut self.kernel, &self.settings, plumbing)
                 .await;
             report.check(Scope::Table, shrunk);
-            self.plumb(ipvs_remains, report).await;
+            self.plumb(plumbing, report).await;
         }
     }
 
@@ -110,7 +110,6 @@ impl<K: Kernel> Reconciler<K> {
     /// itself is left, and is empty if nothing failed.
     pub async fn withdraw(&mut self) -> Report {
         // The rule and the chains stay as they are, whatever this process's settings.
-        self.plumbed = Some(true);
         self.table.spared = Spared::Everything;
         self.prune();
         loop {

@@ -258,7 +258,7 @@ impl Fixed<'_> {
 
     fn guard_output(&self) -> Vec<Rule> {
         // The host's connection to a backend that is gone would go on to the address's real owner.
-        let ended = self.each(Part::Ipvs, |ip| {
+        let ended = self.each(Part::Steering, |ip| {
             vec![vec![
                 is_new(),
                 is_mid_stream(),

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     model::{DetectLocal, Family, Protocol},
     reconciler::{
-        DataPath, Ranges, Settings,
+        DataPath, Plumbing, Ranges, Settings,
         desired::{Entry, Routine},
     },
 };
@@ -51,15 +51,15 @@ impl Usage {
         }
     }
 
-    /// `ipvs_remains` keeps the rules that connections from before a change of path still need.
-    pub fn shape(&self, settings: &Settings, ranges: Option<&Ranges>, ipvs_remains: bool) -> Shape {
+    pub fn shape(&self, settings: &Settings, ranges: Option<&Ranges>, plumbing: Plumbing) -> Shape {
         let mut parts: BTreeSet<_> = self.parts.keys().copied().collect();
         parts.insert(Part::Common);
         parts.insert(match settings.path {
             DataPath::Ipvs => Part::Ipvs,
             DataPath::Nftables => Part::Dnat,
         });
-        parts.extend(ipvs_remains.then_some(Part::Ipvs));
+        parts.extend((plumbing >= Plumbing::Ipvs).then_some(Part::Ipvs));
+        parts.extend((plumbing >= Plumbing::Steering).then_some(Part::Steering));
         if let DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_) =
             settings.detect_local
         {

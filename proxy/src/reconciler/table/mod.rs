@@ -20,7 +20,7 @@ use self::{
     sets::{Item, SetId},
 };
 use super::{
-    Ranges, Settings,
+    Plumbing, Ranges, Settings,
     desired::{Clients, Entry, Marker, Shared, Target},
     ledger::Ledger,
 };
@@ -177,10 +177,8 @@ impl Table {
     }
 
     /// Whether the chains are thought to need no writing.
-    pub fn is_current(&self, settings: &Settings, ipvs_remains: bool) -> bool {
-        let shape = self
-            .usage
-            .shape(settings, self.ranges.as_ref(), ipvs_remains);
+    pub fn is_current(&self, settings: &Settings, plumbing: Plumbing) -> bool {
+        let shape = self.usage.shape(settings, self.ranges.as_ref(), plumbing);
         self.applied.as_ref() == Some(&shape)
     }
 
@@ -189,11 +187,9 @@ impl Table {
         &mut self,
         kernel: &mut impl Kernel,
         settings: &Settings,
-        ipvs_remains: bool,
+        plumbing: Plumbing,
     ) -> Result<bool, Error> {
-        let mut shape = self
-            .usage
-            .shape(settings, self.ranges.as_ref(), ipvs_remains);
+        let mut shape = self.usage.shape(settings, self.ranges.as_ref(), plumbing);
         if self.applied.is_none() {
             // The chains must go on serving what the kernel holds until that has been replaced.
             let mut held = Usage::default();
@@ -202,7 +198,7 @@ impl Table {
                     .iter()
                     .for_each(|entry| held.count(Item::Entry(*front, *entry), 1));
             }
-            shape = shape.keeping(Some(&held.shape(settings, None, false)));
+            shape = shape.keeping(Some(&held.shape(settings, None, Plumbing::Nothing)));
         }
         let shape = shape.keeping(self.applied.as_ref());
         self.apply(kernel, settings, shape).await
@@ -213,11 +209,9 @@ impl Table {
         &mut self,
         kernel: &mut impl Kernel,
         settings: &Settings,
-        ipvs_remains: bool,
+        plumbing: Plumbing,
     ) -> Result<(), Error> {
-        let shape = self
-            .usage
-            .shape(settings, self.ranges.as_ref(), ipvs_remains);
+        let shape = self.usage.shape(settings, self.ranges.as_ref(), plumbing);
         if !self.is_settled()
             || !shape.is_final()
             || (self.applied.as_ref() == Some(&shape) && !self.untrimmed)

@@ -37,6 +37,8 @@ pub(super) enum SetId {
 pub(super) enum Part {
     Common,
     Ipvs,
+    /// Only rules: the sets that they name are those of `Ipvs`.
+    Steering,
     Dnat,
     Affinity,
     Limits,

@@ -61,10 +61,10 @@ impl Fixed<'_> {
         let outgoing = [
             vec![pass_replies()],
             self.each(Part::Ipvs, |ip| {
-                vec![
-                    vec![ip.is_marked(Marker::Front), jump("steer_own")],
-                    vec![ip.goes_to(SetId::Lingering), jump("steer_own")],
-                ]
+                vec![vec![ip.is_marked(Marker::Front), jump("steer_own")]]
+            }),
+            self.each(Part::Steering, |ip| {
+                vec![vec![ip.goes_to(SetId::Lingering), jump("steer_own")]]
             }),
         ];
         let chain = |name, rules| Chain::new(name, self.only(Part::Ipvs, rules));
@@ -109,7 +109,7 @@ impl Fixed<'_> {
     fn steer(&self, which: fn(Ip) -> Rule) -> Vec<Rule> {
         let mark = meta(MetaKey::Mark);
         let set_mark = assign(mark.clone(), or(mark, number(self.settings.steering_mark)));
-        self.each(Part::Ipvs, |ip| {
+        self.each(Part::Steering, |ip| {
             let mut rule = then(which(ip), [set_mark.clone()]);
             // The kernel cannot send an IPv4 "too big" error from an address that is not local.
             rule.extend((ip.0 == Family::V4).then(allow_fragments));
@@ -121,7 +121,7 @@ impl Fixed<'_> {
         let (mark, bit) = (meta(MetaKey::Mark), self.settings.steering_mark);
         let unmarked = vec![is(and(mark.clone(), number(bit)), number(0)), ACCEPT];
         let clear = assign(mark.clone(), and(mark, number(!bit)));
-        let ours = self.each(Part::Ipvs, |ip| {
+        let ours = self.each(Part::Steering, |ip| {
             // A packet that was steered may since have been translated.
             (STEERED
                 .map(|which| which(ip))
@@ -130,22 +130,23 @@ impl Fixed<'_> {
             .map(|rule| then(rule, [clear.clone()]))
             .collect()
         });
-        [self.only(Part::Ipvs, vec![unmarked]), ours].concat()
+        [self.only(Part::Steering, vec![unmarked]), ours].concat()
     }
 
     /// What IPVS did not take must not reach a server on the host. A first packet is dropped, not
     /// refused, so that the client tries again after a repair.
     pub(super) fn guard_input(&self) -> Vec<Rule> {
-        let stray = self.each(Part::Ipvs, |ip| {
-            let owned = vec![is_in(ip.destination(), ip.set(SetId::Owned))];
-            [owned]
-                .into_iter()
-                .chain(STEERED.map(|which| which(ip)))
-                .map(|rule| then(rule, [jump("stray")]))
-                .collect()
+        let owned = self.each(Part::Ipvs, |ip| {
+            vec![vec![
+                is_in(ip.destination(), ip.set(SetId::Owned)),
+                jump("stray"),
+            ]]
+        });
+        let steered = self.each(Part::Steering, |ip| {
+            STEERED.map(|which| then(which(ip), [jump("stray")])).into()
         });
         let replies = self.only(Part::Ipvs, vec![pass_replies()]);
         // A connection to a backend on the host's network never reaches postrouting.
-        [replies, stray, self.run_chosen(vec![is_new()])].concat()
+        [replies, owned, steered, self.run_chosen(vec![is_new()])].concat()
     }
 }

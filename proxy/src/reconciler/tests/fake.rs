@@ -25,6 +25,7 @@ pub struct State {
     pub routes: BTreeSet<Route>,
     /// Routes whose source address has gone.
     pub unsound: BTreeSet<Route>,
+    pub link: bool,
     pub mark: Option<u32>,
 }
 
@@ -286,9 +287,9 @@ impl Kernel for Fake {
         routes.iter().map(write).collect()
     }
 
-    async fn plumb(&mut self, mark: Option<u32>) -> anyhow::Result<bool> {
+    async fn plumb(&mut self, link: bool, mark: Option<u32>) -> anyhow::Result<bool> {
         Ok(self.transact(|state| {
-            state.mark = mark;
+            (state.link, state.mark) = (link, mark);
             Ok(())
         })?)
     }

@@ -136,7 +136,7 @@ impl Proxy {
 
 /// One line for each thing in the kernel. Which slot a backend has depends on history.
 fn describe(state: &State) -> Vec<String> {
-    let mut lines = vec![format!("{:?}", state.mark)];
+    let mut lines = vec![format!("{:?}", (state.link, state.mark))];
     lines.extend(state.chains.values().map(|it| format!("{it:?}")));
     let routes = state.routes.iter();
     lines.extend(routes.map(|it| format!("{it:?} {}", state.unsound.contains(it))));
@@ -173,7 +173,7 @@ fn tamper(state: &mut State, rng: &mut Rng) {
             .for_each(|(_, real)| real.retain(|_, _| spared())),
         4 => state.routes.retain(|_| spared()),
         5 => state.unsound = state.routes.clone(),
-        _ => state.mark = None,
+        _ => (state.link, state.mark) = (false, None),
     }
 }
 
@@ -249,6 +249,10 @@ async fn check(seed: u64, faults: bool) {
         only_in(&found, &expected),
         only_in(&expected, &found)
     );
+
+    let steers = state.routes.iter().any(|it| it.kind == RouteKind::Steering);
+    let plumbing = [state.mark.is_some(), state.chains.contains_key("unmark")];
+    assert_eq!(plumbing, [steers; 2], "seed {seed}");
 
     let mut restarted = Proxy::start(state, path, &objects).await;
     restarted.settle().await;
