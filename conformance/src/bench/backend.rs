@@ -3,12 +3,13 @@
 use std::io::{Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpListener, UdpSocket};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::Result;
 use ipnet::Ipv4Net;
+use nix::unistd::{Pid, gettid};
 use socket2::SockRef;
 
 use super::dataset::endpoint_ip;
@@ -23,6 +24,8 @@ pub const FIRST: u32 = 1;
 
 /// It stops when dropped.
 pub struct Backend {
+    /// The one that answers connections.
+    pub thread: Pid,
     listener: Arc<TcpListener>,
     web: Arc<TcpListener>,
     datagrams: Arc<UdpSocket>,
@@ -38,16 +41,24 @@ impl Backend {
             SockRef::from(&listener).listen(4096)?;
             anyhow::Ok(Arc::new(listener))
         };
+        let (listener, floods) = (listen(PORT)?, Arc::<AtomicBool>::default());
+        let (started, thread) = mpsc::channel();
         let backend = Self {
-            listener: listen(PORT)?,
+            thread: {
+                let (listener, floods) = (listener.clone(), floods.clone());
+                thread::spawn(move || {
+                    let _ = started.send(gettid());
+                    answer_connections(&listener, &floods);
+                });
+                thread.recv()?
+            },
+            listener,
             web: listen(HTTP_PORT)?,
             datagrams: Arc::new(host.enter(|| UdpSocket::bind((endpoint_ip(FIRST), PORT)))?),
-            floods: Arc::default(),
+            floods,
         };
         let web = backend.web.clone();
         thread::spawn(move || answer_requests(&web));
-        let (listener, floods) = (backend.listener.clone(), backend.floods.clone());
-        thread::spawn(move || answer_connections(&listener, &floods));
         let socket = backend.datagrams.clone();
         thread::spawn(move || {
             // Unlike the standard library's, this call copes with being woken by a shutdown.
@@ -59,9 +70,9 @@ impl Backend {
         Ok(backend)
     }
 
-    /// While set, a connection gets bytes until the client hangs up.
-    pub fn flood(&self, on: bool) {
-        self.floods.store(on, Ordering::SeqCst);
+    /// From now on, a connection gets bytes until the client hangs up.
+    pub fn flood(&self) {
+        self.floods.store(true, Ordering::SeqCst);
     }
 }
 

@@ -1,32 +1,66 @@
 //! What the programmed rules cost a connection.
 //!
-//! A pod connects to ClusterIPs, and to an endpoint directly through the same node. An outside host
-//! connects to NodePorts, and another, as a control, to an endpoint without passing the node. They take
-//! turns, so that they meet the same noise, and proxies are compared by their ratios to the control.
+//! Through each proxy's node, a pod connects to ClusterIPs and to an endpoint directly, and an outside
+//! host to NodePorts. One more host, as a control, passes no node. They take turns, so that they meet
+//! the same noise, and proxies are compared by their ratios to the control.
 
-use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::SocketAddr;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
 use socket2::Socket;
 
+use super::backend::{self, Backend};
 use super::results::{Figure, quantile};
 use super::session::{Samples, Session};
-use super::{backend, dataset, probe};
-use crate::net::Node;
+use super::{dataset, probe};
+use crate::net::{Host, Node};
 use crate::wait::patience;
 
-const ROUNDS: usize = 15;
-/// In a round, each way makes so many runs of so many connections.
-const TURNS: usize = 20;
+/// Many short ones, since the machine's speed changes within a second.
+const ROUNDS: usize = 200;
+/// In a round, each way makes so many connections, and one stream of this length.
 const CONNECTIONS: usize = 20;
-/// And so many streams of this length.
-const STREAMS: usize = 3;
-const STREAM: Duration = Duration::from_millis(40);
+const STREAM: Duration = Duration::from_millis(15);
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
-pub fn measure(session: &Session) -> Result<Samples> {
+struct Way<'a> {
+    client: &'a Host,
+    addresses: Vec<SocketAddr>,
+    backend: &'a Backend,
+    /// The session that it speaks for; the control speaks for all.
+    session: Option<usize>,
+    set_up: Figure,
+    throughput: Figure,
+}
+
+/// Samples for each session.
+pub fn measure(sessions: &[Session]) -> Result<Vec<Samples>> {
+    let mut ways = Vec::new();
+    for (index, session) in sessions.iter().enumerate() {
+        // Attempts from before the rules were there would claim a reused port.
+        session.rig.node().run(&["conntrack", "-F"])?;
+        let own = ways_of(session, index).into_iter();
+        ways.extend(own.filter(|way| way.session.is_some() || index == 0));
+    }
+    // On a thread of its own, which ends pinned.
+    let taken = thread::scope(|scope| scope.spawn(|| take_turns(&ways)).join());
+    let taken = taken.map_err(|_| anyhow!("panicked"))??;
+    let of = |index| {
+        let own = taken
+            .iter()
+            .filter(|(it, _)| it.is_none_or(|it| it == index));
+        own.map(|(_, sample)| *sample).collect()
+    };
+    Ok((0..sessions.len()).map(of).collect())
+}
+
+fn ways_of<'a>(session: &'a Session, index: usize) -> [Way<'a>; 4] {
+    use Figure::*;
     let (rig, shape) = (&session.rig, session.shape);
     let direct = vec![(dataset::endpoint_ip(backend::FIRST), backend::PORT).into()];
     // From all over the range, since iptables tries its rules one by one.
@@ -35,57 +69,73 @@ pub fn measure(session: &Session) -> Result<Samples> {
         .filter_map(dataset::node_port)
         .map(|port| SocketAddr::new(Node::A.ips().v4, port))
         .collect();
-    let ways: [(_, Vec<SocketAddr>, _, _); 4] = [
-        (
+    let way = |client, addresses, set_up, throughput| Way {
+        client,
+        addresses,
+        backend: &rig.backend,
+        session: (set_up != ConnectControl).then_some(index),
+        set_up,
+        throughput,
+    };
+    [
+        way(
             &rig.control,
             direct.clone(),
-            Figure::ConnectControl,
-            Figure::ThroughputControl,
+            ConnectControl,
+            ThroughputControl,
         ),
-        (
-            &rig.pod,
-            direct,
-            Figure::ConnectDirect,
-            Figure::ThroughputDirect,
-        ),
-        (
-            &rig.pod,
-            cluster_ips,
-            Figure::ConnectClusterIp,
-            Figure::ThroughputClusterIp,
-        ),
-        (
+        way(&rig.pod, direct, ConnectDirect, ThroughputDirect),
+        way(&rig.pod, cluster_ips, ConnectClusterIp, ThroughputClusterIp),
+        way(
             &rig.outside,
             node_ports,
-            Figure::ConnectNodePort,
-            Figure::ThroughputNodePort,
+            ConnectNodePort,
+            ThroughputNodePort,
         ),
-    ];
-    // Attempts from before the rules were there would claim a reused port.
-    rig.node().run(&["conntrack", "-F"])?;
-    let mut samples = Vec::new();
-    for _ in 0..ROUNDS {
-        let mut round: BTreeMap<Figure, Vec<f64>> = BTreeMap::new();
-        for turn in 0..TURNS {
-            for (client, addresses, figure, _) in &ways {
-                let addresses = addresses.iter().cycle().skip(turn * CONNECTIONS);
-                let times = client.enter(|| set_up_times(addresses.take(CONNECTIONS)))?;
-                round.entry(*figure).or_default().extend(times);
-            }
+    ]
+}
+
+/// A figure's value, and the session that it is for.
+type Taken = (Option<usize>, (Figure, f64));
+
+/// Where the scheduler puts client and server matters more than any rule, so both are pinned.
+fn take_turns(ways: &[Way]) -> Result<Vec<Taken>> {
+    let allowed = sched_getaffinity(THIS_THREAD)?;
+    let mut cores = (0..CpuSet::count()).filter(|&it| allowed.is_set(it) == Ok(true));
+    let own = cores.next().context("no core")?;
+    let pin_servers = |core| ways.iter().try_for_each(|it| pin(it.backend.thread, core));
+    // In a new order each round, since a way finds the caches as the one before left them.
+    let (rng, mut order) = (&mut fastrand::Rng::with_seed(1), Vec::from_iter(ways));
+    let mut taken = Vec::new();
+    pin(THIS_THREAD, own)?;
+
+    // Apart, so that a handshake's time holds none of the server's.
+    pin_servers(cores.next().unwrap_or(own))?;
+    for round in 0..ROUNDS {
+        rng.shuffle(&mut order);
+        for way in &order {
+            let addresses = way.addresses.iter().cycle().skip(round * CONNECTIONS);
+            let times = (way.client).enter(|| set_up_times(addresses.take(CONNECTIONS)))?;
+            taken.push((way.session, (way.set_up, quantile(&times, 0.5))));
         }
-        for (client, addresses, _, figure) in ways.iter().cycle().take(STREAMS * ways.len()) {
-            rig.backend.flood(true);
-            let gigabits = client.enter(|| throughput(addresses[0]));
-            rig.backend.flood(false);
-            round.entry(*figure).or_default().push(gigabits?);
-        }
-        samples.extend(
-            round
-                .iter()
-                .map(|(figure, all)| (*figure, quantile(all, 0.5))),
-        );
     }
-    Ok(samples)
+    // Together, so that throughput is what one core can carry.
+    pin_servers(own)?;
+    ways.iter().for_each(|way| way.backend.flood());
+    for _ in 0..ROUNDS {
+        rng.shuffle(&mut order);
+        for way in &order {
+            let gigabits = way.client.enter(|| throughput(way.addresses[0]))?;
+            taken.push((way.session, (way.throughput, gigabits)));
+        }
+    }
+    Ok(taken)
+}
+
+fn pin(thread: Pid, core: usize) -> Result<()> {
+    let mut only = CpuSet::new();
+    only.set(core)?;
+    Ok(sched_setaffinity(thread, &only)?)
 }
 
 /// Returns the connection after the backend's greeting, and how long the handshake took.

@@ -27,12 +27,14 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
+use serde_json::json;
 
 pub use loader::serve as start_loader;
 
 use crate::cluster::Api;
 use crate::world::Kind;
-use dataset::Dataset;
+use dataset::{Dataset, Name};
+use options::Part;
 use results::Results;
 
 /// What the lab can do in place of scenarios.
@@ -84,14 +86,32 @@ fn benchmark(options: &options::Options, lab: &Lab) -> Result<bool> {
     results.describe_machine(lab.emulated, lab.portway)?;
     let dataset = Dataset::new(lab.api);
     let mut complete = true;
-    for plan in options.sessions(lab.emulated, has_ipvs()) {
-        loader::load(lab.control_plane, plan.shape)?;
-        println!("{}, {}", plan.shape, results::title(plan.proxy));
-        if let Err(error) = session::run(&plan, options, lab, &dataset, &mut results) {
+    let mut check = |outcome: Result<()>, results: &Results| {
+        if let Err(error) = outcome {
             println!("error: {error:#}");
             complete = false;
         }
-        publish(&results, &options.results)?;
+        publish(results, &options.results)
+    };
+    let plans = options.sessions(lab.emulated, has_ipvs());
+    for plans in plans.chunk_by(|a, b| a.shape == b.shape) {
+        let shape = plans[0].shape;
+        loader::load(lab.control_plane, shape)?;
+        if options.external_ip {
+            let patch = json!({ "spec": { "externalIPs": ["198.18.0.1"] } });
+            dataset.patch_service(&Name::of(0), patch)?;
+        }
+        let together = Vec::from_iter(plans.iter().filter(|it| it.parts.contains(&Part::Connect)));
+        if !together.is_empty() {
+            println!("{shape}, connections");
+            let outcome = session::run_together(&together, options, lab, &dataset, &mut results);
+            check(outcome, &results)?;
+        }
+        for plan in plans.iter().filter(|it| it.parts != [Part::Connect].into()) {
+            println!("{shape}, {}", results::title(plan.proxy));
+            let outcome = session::run(plan, options, lab, &dataset, &mut results);
+            check(outcome, &results)?;
+        }
     }
     Ok(complete)
 }

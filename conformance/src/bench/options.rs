@@ -50,6 +50,9 @@ pub struct Options {
     /// Run kube-proxy in every part and at every size, which takes hours
     #[arg(long)]
     peers_everywhere: bool,
+    /// Give one Service an external IP, for which portway's IPVS path must look at every packet
+    #[arg(long)]
+    pub external_ip: bool,
     /// Cold starts for each size and proxy
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
     pub repeats: u32,

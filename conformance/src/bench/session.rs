@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use super::dataset::{self, Dataset, Shape};
 use super::options::{Options, Part, Plan};
 use super::probe::{self, ANY, Over, Prober};
-use super::results::{Figure, Key, Results, Series};
+use super::results::{Figure, Key, Results, Series, title};
 use super::rig::Rig;
 use super::{Lab, changes, connections, loader, probing, usage};
 use crate::net::Host;
@@ -58,21 +58,7 @@ pub fn run(
     let mut last = None;
     while budget.allows_another() {
         drop(last.take());
-        let Shape {
-            services,
-            endpoints,
-        } = plan.shape;
-        let name = format!("{services}x{endpoints}-{:?}", plan.proxy);
-        let rig = Rig::new(lab, plan.proxy, &name)?;
-        usage::await_quiet_machine()?;
-        let session = Session {
-            options,
-            dataset,
-            shape: plan.shape,
-            proxy: rig.start(&[])?,
-            rig,
-            emulated: lab.emulated,
-        };
+        let session = Session::start(plan, options, lab, dataset)?;
         match session.cold_start(Instant::now()) {
             Ok(more) => samples.extend(more),
             failed => return record(Figure::ColdStart, failed).map(drop),
@@ -85,9 +71,8 @@ pub fn run(
     }
 
     type Measure = fn(&Session) -> Result<Samples>;
-    let parts: [(Part, Figure, Measure); 6] = [
+    let parts: [(Part, Figure, Measure); 5] = [
         (Part::Idle, Figure::IdleCpu, idle),
-        (Part::Connect, Figure::ConnectDirect, connections::measure),
         (Part::Change, Figure::Change, changes::single),
         (Part::Stream, Figure::StreamChange, changes::stream),
         (Part::Wide, Figure::WideChange, changes::wide),
@@ -101,7 +86,49 @@ pub fn run(
     Ok(())
 }
 
-impl Session<'_> {
+/// Connections, through all of these proxies at one time: the machine's speed changes by more than
+/// they differ.
+pub fn run_together(
+    plans: &[&Plan],
+    options: &Options,
+    lab: &Lab,
+    dataset: &Dataset,
+    results: &mut Results,
+) -> Result<()> {
+    let mut sessions = Vec::new();
+    for plan in plans {
+        let session = Session::start(plan, options, lab, dataset)?;
+        session.first_answers(Instant::now())?;
+        session.await_rest()?;
+        sessions.push(session);
+    }
+    for (plan, samples) in plans.iter().zip(connections::measure(&sessions)?) {
+        println!(" {}", title(plan.proxy));
+        let key = |figure| Key::new(lab.emulated, plan.proxy, plan.shape, figure);
+        results.add(key, &samples)?;
+    }
+    Ok(())
+}
+
+impl<'a> Session<'a> {
+    fn start(plan: &Plan, options: &'a Options, lab: &Lab, dataset: &'a Dataset) -> Result<Self> {
+        let Shape {
+            services,
+            endpoints,
+        } = plan.shape;
+        let name = format!("{services}x{endpoints}-{:?}", plan.proxy);
+        let rig = Rig::new(lab, plan.proxy, &name)?;
+        usage::await_quiet_machine()?;
+        Ok(Self {
+            options,
+            dataset,
+            shape: plan.shape,
+            proxy: rig.start(&[])?,
+            rig,
+            emulated: lab.emulated,
+        })
+    }
+
     pub fn prober(&self) -> Prober<'_> {
         Prober::new(&self.proxy, self.options.cap, self.emulated)
     }
