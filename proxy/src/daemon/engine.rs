@@ -6,13 +6,12 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use tokio::time::{Interval, MissedTickBehavior};
 use tracing::{info, warn};
 
 use super::{
     gauges::Gauges,
     inputs::{Handles, Inputs},
-    pacing::Pacing,
+    pacing::{Pacing, metronome, ticker},
 };
 use crate::{
     catalog::{Catalog, ThisNode},
@@ -104,8 +103,8 @@ impl Engine {
     }
 
     pub async fn run(mut self, mut inputs: Inputs, mut queries: Queries) -> anyhow::Result<()> {
-        let [mut upkeep, mut limits, mut backstop] =
-            [UPKEEP_INTERVAL, LIMIT_INTERVAL, RESYNC_INTERVAL].map(ticker);
+        let mut upkeep = metronome(UPKEEP_INTERVAL)?;
+        let [mut limits, mut backstop] = [LIMIT_INTERVAL, RESYNC_INTERVAL].map(ticker);
         let mut report = Report::default();
         // The fixed chains go in while the lists are on their way.
         self.reconciler.commit(&mut report).await;
@@ -130,7 +129,7 @@ impl Engine {
                     continue;
                 }
                 () = self.pacing.next() => self.resync(&mut report).await,
-                _ = upkeep.tick() => self.tend(&mut report).await,
+                Some(()) = upkeep.recv() => self.tend(&mut report).await,
                 _ = limits.tick(), if self.reconciler.has_limits() => {
                     for (key, full) in self.reconciler.full_backends().await {
                         self.catalog.set_full_backends(&key, full);
@@ -303,10 +302,4 @@ impl Engine {
             self.pacing.request(Duration::ZERO);
         }
     }
-}
-
-fn ticker(period: Duration) -> Interval {
-    let mut ticker = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
-    ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    ticker
 }

@@ -36,6 +36,8 @@ pub(super) struct Servers {
     pub missing: Vec<Algorithm>,
     /// What is left of the current round of comparisons.
     unverified: Vec<Socket>,
+    /// Comparisons that are put off, to be made together.
+    checks_due: usize,
     /// Calls of `verify` since the virtual servers were last listed.
     unlisted_for: usize,
 }

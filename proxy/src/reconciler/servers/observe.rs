@@ -1,4 +1,4 @@
-//! Reads IPVS back. It has no notifications, so a few virtual servers are compared every second.
+//! Reads IPVS back. It has no notifications, so virtual servers are compared in turn.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,6 +9,8 @@ use crate::{kernel::Kernel, model::Socket, reconciler::desired::Target};
 
 /// Keeps an idle node idle, at the price of a longer round in a large cluster.
 const CHEAP_CHECKS: usize = 8;
+/// Together they cost half as much as a few each second, which find the caches cold.
+const CHECKS_AT_ONCE: usize = 64;
 const CHEAP_LIST: usize = 64;
 const LONGEST_ROUND_SECONDS: usize = 600;
 
@@ -65,9 +67,15 @@ impl Servers {
             self.unverified = self.fronts().collect();
         }
         let total = self.actual.len();
-        let count = total
+        self.checks_due += total
             .div_ceil(period.max(1))
             .min(CHEAP_CHECKS.max(total / LONGEST_ROUND_SECONDS));
+        let count = match self.checks_due >= CHECKS_AT_ONCE.min(self.unverified.len()) {
+            true => self.checks_due,
+            // Enough to notice a flush.
+            false => 1,
+        };
+        self.checks_due = self.checks_due.saturating_sub(count);
         let mut checked = 0;
         while checked < count
             && let Some(front) = self.unverified.pop()

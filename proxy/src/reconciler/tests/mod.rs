@@ -1,5 +1,6 @@
 //! Whatever happened before, the kernel ends up as if it had been programmed from nothing.
 
+mod drift;
 mod fake;
 mod neighbours;
 mod objects;

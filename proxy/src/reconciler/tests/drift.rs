@@ -1,0 +1,56 @@
+//! How soon the rolling comparison finds an edit to IPVS.
+
+use super::*;
+use crate::model::{Kind, Origin, Protocol, Service, ServicePort};
+
+/// A settled node with so many virtual servers, and a 30 s sync period.
+async fn node(servers: u16) -> (Proxy, State) {
+    let mut service = Service::new(ObjectKey::new(Origin::Manifest, Kind::Service, "ns", "web"));
+    service.cluster_ips = [[10, 96, 0, 1].into()].into();
+    let port = |port: u16| ServicePort {
+        name: port.to_string().as_str().into(),
+        protocol: Protocol::Tcp,
+        port,
+        target_port: None,
+        node_port: None,
+    };
+    service.ports = (1..=servers).map(port).collect();
+    let objects = Objects::from([(service.key.clone(), Object::Service(service))]);
+    let mut proxy = Proxy::start(State::default(), DataPath::Ipvs, &objects).await;
+    let state = proxy.settle().await;
+    assert_eq!(state.servers.len(), usize::from(servers));
+    proxy.reconciler.settings.sync_period = Duration::from_secs(30);
+    (proxy, state)
+}
+
+#[tokio::test]
+async fn a_flush_is_found_in_one_second_whenever_it_comes() {
+    let (mut proxy, state) = node(100).await;
+    for wait in 0..12 {
+        for _ in 0..wait {
+            proxy.tend().await;
+        }
+        proxy.kernel().state.servers.clear();
+        proxy.tend().await;
+        assert!(proxy.kernel().state == state, "after {wait} s");
+    }
+}
+
+#[tokio::test]
+async fn every_edit_is_found_within_two_rounds() {
+    // The last is past what one sync period covers, at eight a second.
+    for (servers, round) in [(5, 5), (100, 25), (400, 50)] {
+        let (mut proxy, state) = node(servers).await;
+        let stranger = portway_ipvs::RealServer::nat(([192, 0, 2, 9], 80).into(), 1);
+        for (index, (service, real)) in proxy.kernel().state.servers.values_mut().enumerate() {
+            match index % 2 {
+                0 => drop(real.insert(stranger.address, stranger)),
+                _ => service.scheduler = portway_ipvs::Scheduler::MH,
+            }
+        }
+        for _ in 0..2 * round {
+            proxy.tend().await;
+        }
+        assert!(proxy.kernel().state == state, "of {servers}");
+    }
+}
