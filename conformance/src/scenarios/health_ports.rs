@@ -213,7 +213,10 @@ fn scrape(node: &Host) -> Result<BTreeMap<String, f64>> {
 
 fn metrics_match_the_real_kube_proxys(t: &Case) -> Result<()> {
     t.proxy(A).start()?.is_ready()?;
-    t.proxy(B).kind(Kind::KubeProxyNftables).start()?;
+    t.proxy(B)
+        .kind(Kind::KubeProxyNftables)
+        .start()?
+        .has_synced()?;
     t.settle()?;
     let elsewhere = t.outside()?.serve("elsewhere", 8080)?;
     let web = t.service("web").port(80).internal_local().apply()?;

@@ -66,7 +66,10 @@ fn rbac_may_forbid_imports_and_relent(t: &Case) -> Result<()> {
 }
 
 fn a_companion_serves_imports_beside_kube_proxy(t: &Case) -> Result<()> {
-    t.proxy(A).kind(Kind::KubeProxyNftables).start()?;
+    t.proxy(A)
+        .kind(Kind::KubeProxyNftables)
+        .start()?
+        .has_synced()?;
     t.proxy(A).flags(&["--companion"]).start()?;
     let (one, client) = (t.member("one")?, t.pod(A)?);
     let listed = one.backend("listed", 8080)?;
