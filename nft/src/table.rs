@@ -13,7 +13,7 @@ use nix::libc::{
     NFT_MSG_GETTABLE, NFT_MSG_NEWCHAIN, NFT_MSG_NEWRULE, NFT_MSG_NEWSETELEM,
 };
 
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet};
 
 use crate::{
     Chain, Change, Element, Error, Layout, Monitor, Rules, Set,
@@ -83,6 +83,11 @@ impl Table {
     ///
     /// After [`Error::Busy`], elements can be written as usual; call again later.
     pub async fn ensure(&mut self, layout: &Layout) -> Result<bool, Error> {
+        // What is read while a run is under way says nothing of what it will leave.
+        let earlier = self.running.try_join_next();
+        if !self.running.is_empty() {
+            return Err(Error::Busy);
+        }
         let flags = self.flags()?;
         let dormant = flags.is_some_and(|flags| flags & TABLE_DORMANT != 0);
         let (set_names, comments) = (self.set_names()?, self.comments()?);
@@ -131,30 +136,20 @@ impl Table {
                 program::load(&["-j", "-f", "-"], &json, listing, timeout, &children).await
             }));
         }
-        // Without rules there is nothing else for the caller to get on with.
-        self.run(
-            runs,
-            if comments.is_empty() {
-                Duration::MAX
-            } else {
-                self.patience
-            },
-        )
-        .await?;
+        if !runs.is_empty() {
+            earlier.map_or(Ok(()), outcome)?;
+            // Without rules there is nothing else for the caller to get on with.
+            let patience = match comments.is_empty() {
+                true => Duration::MAX,
+                false => self.patience,
+            };
+            self.run(runs, patience).await?;
+        }
         self.write_records(&chains)?;
         Ok(json || source.is_some() || !chains.is_empty())
     }
 
     async fn run(&mut self, runs: Vec<Run>, patience: Duration) -> Result<(), Error> {
-        let outcome = |joined: Result<_, _>| joined.map_err(std::io::Error::from)?;
-        let earlier = self.running.try_join_next();
-        if runs.is_empty() {
-            return Ok(());
-        }
-        earlier.map_or(Ok(()), outcome)?;
-        if !self.running.is_empty() {
-            return Err(Error::Busy);
-        }
         self.running.spawn(async move {
             for run in runs {
                 run.await?;
@@ -318,6 +313,10 @@ impl Table {
         }
         Ok(chains)
     }
+}
+
+fn outcome(joined: Result<Result<(), Error>, JoinError>) -> Result<(), Error> {
+    joined.map_err(std::io::Error::from)?
 }
 
 fn write_elements(connection: &mut Connection, changes: &[Change]) -> Result<(), Error> {

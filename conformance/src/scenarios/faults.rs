@@ -1,15 +1,17 @@
 //! Kills and failing writes, under traffic.
 
 use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::{env, fs, thread};
 
 use super::prelude::*;
-use crate::world::has_line;
+use crate::world::{Proxy, has_line};
 
 pub fn scenarios() -> Vec<Scenario> {
     [
         scenario(kills_fail_no_connection_and_leave_no_trace),
         scenario(a_hanging_nft_holds_up_only_what_needs_it),
+        scenario(a_slow_nft_undoes_no_later_change),
         scenario(a_write_that_the_kernel_refuses_holds_up_only_its_service),
     ]
     .map(|it| it.own_world().portway_only())
@@ -152,7 +154,8 @@ pub(super) fn programmed(t: &Case) -> Result<Vec<String>> {
     Ok(lines)
 }
 
-fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
+/// A proxy whose `nft` hangs for as long as the file exists.
+fn with_holdable_nft(t: &Case) -> Result<(Proxy, PathBuf)> {
     let (path, hold) = (env::var("PATH")?, t.directory().join("hold"));
     let script = format!(
         "#!/bin/sh\nwhile [ -e {} ]; do sleep 0.5; done\nPATH={path} exec nft \"$@\"\n",
@@ -163,8 +166,21 @@ fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
         .proxy(A)
         .env("PATH", &format!("{}:{path}", t.directory().display()));
     let proxy = proxy
-        .flags(&["--ipvs-sync-period=1s", "--iptables-sync-period=1s"])
+        .flags(&["--iptables-sync-period=1s", "--drain-timeout=1s"])
         .start()?;
+    Ok((proxy, hold))
+}
+
+fn livez_says(t: &Case, status: u16) -> Result<()> {
+    eventually(|| {
+        let found = (t.node(A)).http_get((Pair::LOOPBACK.v4, 10256), "/livez")?;
+        ensure!(found.status == status, "/livez says {}", found.status);
+        Ok(())
+    })
+}
+
+fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
+    let (proxy, hold) = with_holdable_nft(t)?;
     let (client, old, new) = (t.pod(A)?, t.backend(B, "old")?, t.backend(B, "new")?);
     let plain = t
         .service("plain")
@@ -172,16 +188,6 @@ fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
         .backed_by(&[&old])?;
     client.reaches(&plain.cluster_ip(80), &[&old])?;
     proxy.is_ready()?;
-    let livez = |status| {
-        eventually(|| {
-            let found = t
-                .node(A)
-                .http_get((Pair::LOOPBACK.v4, 10256), "/livez")?
-                .status;
-            ensure!(found == status, "/livez says {found}");
-            Ok(())
-        })
-    };
 
     let load = client.load(&plain.cluster_ip(80))?;
     fs::write(&hold, "")?;
@@ -194,7 +200,7 @@ fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
     proxy.logs(&["nft is slow"])?;
     plain.endpoints(&[&new])?;
     client.reaches(&plain.cluster_ip(80), &[&new])?;
-    livez(503)?;
+    livez_says(t, 503)?;
     ensure!(
         t.node(A).metric("portway_kernel_failures_total")? > 0.0,
         "no failure was counted"
@@ -202,8 +208,45 @@ fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
 
     fs::remove_file(&hold)?;
     client.reaches(&needy.cluster_ip(80), &[&old, &new])?;
-    livez(200)?;
+    livez_says(t, 200)?;
     load.lost_nothing().map(drop)
+}
+
+/// The run that removes chains commits only after they are needed again.
+fn a_slow_nft_undoes_no_later_change(t: &Case) -> Result<()> {
+    let (proxy, hold) = with_holdable_nft(t)?;
+    let (client, b) = (t.outside()?, t.backend(B, "b")?);
+    let spec = t.service("web").named_port("", Tcp, 80).affinity(60);
+    let spec = spec
+        .cluster_ips(t.cluster_ips())
+        .external_ips(t.routed_ips(A));
+    let web = spec.clone().backed_by(&[&b])?;
+    client.reaches(&web.external_ip(80).and(&web.cluster_ip(80)), &[&b])?;
+    proxy.is_ready()?;
+    let before = programmed(t)?;
+
+    fs::write(&hold, "")?;
+    web.delete()?;
+    proxy.logs(&["nft is slow"])?;
+    spec.backed_by(&[&b])?;
+    client.reaches(&web.external_ip(80), &[&b])?;
+    let failures = || t.node(A).metric("portway_kernel_failures_total");
+    let counted = failures()?;
+    eventually(|| {
+        (failures()? > counted)
+            .then_some(())
+            .context("it stopped trying")
+    })?;
+    livez_says(t, 503)?;
+
+    fs::remove_file(&hold)?;
+    livez_says(t, 200)?;
+    eventually(|| {
+        (programmed(t)? == before)
+            .then_some(())
+            .context("chains are missing")
+    })?;
+    client.reaches(&web.external_ip(80), &[&b]).map(drop)
 }
 
 /// Our set of masqueraded backends is already there, with room for only one.
