@@ -9,8 +9,10 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(no_backends_means_refusal_on_every_front),
         scenario(other_ports_still_reach_the_addresses_owner),
         scenario(ip_mode_proxy_and_host_names_are_not_captured),
+        scenario(the_owner_gets_new_connections_while_ours_drain).portway_only(),
         scenario(the_front_follows_the_status),
         scenario(a_nodes_address_is_captured_on_the_declared_port_only).own_world(),
+        scenario(a_backend_may_listen_on_its_own_front).own_world(),
         scenario(the_api_servers_address_is_captured_on_the_declared_port_only).own_world(),
         scenario(no_service_can_capture_the_path_to_the_api_server)
             .own_world()
@@ -121,6 +123,35 @@ fn ip_mode_proxy_and_host_names_are_not_captured(t: &Case) -> Result<()> {
     client.reaches(&front, &[&balancer]).map(drop)
 }
 
+/// The backend's own address is given up too, as a node's is under an ingress on the host network.
+fn the_owner_gets_new_connections_while_ours_drain(t: &Case) -> Result<()> {
+    let (owner, b) = (
+        t.outside()?.serve("owner", 80)?,
+        t.outside()?.serve("b", 80)?,
+    );
+    for server in [&owner, &b] {
+        t.route_to_pods(&server.host)?;
+    }
+    let addresses = [owner.host.ips.both(), b.host.ips.both()].concat();
+    let web = t
+        .service("web")
+        .port(80)
+        .set("externalIPs", json!(addresses));
+    let web = web.apply()?;
+    web.endpoints(&[&b])?;
+    let (front, pod) = (owner.direct(), t.pod(A)?);
+    let streams = in_parallel([&pod, t.node(A)], |client| {
+        client.reaches(&front, &[&b])?;
+        client.open(&front.and(&b.direct()).filter(|it| it.protocol != Udp))
+    })?;
+    web.delete()?;
+    pod.reaches(&front, &[&owner])?;
+    streams.iter().try_for_each(|it| it.still_reach(&b))?;
+    // IPVS takes the node's own packets for as long as it has the virtual server.
+    drop(streams);
+    t.node(A).reaches(&front, &[&owner]).map(drop)
+}
+
 fn the_front_follows_the_status(t: &Case) -> Result<()> {
     let (client, b) = (t.outside()?, t.backend(B, "b")?);
     let before = t
@@ -154,6 +185,23 @@ fn a_nodes_address_is_captured_on_the_declared_port_only(t: &Case) -> Result<()>
     web.delete()?;
     t.node(B).is_refused(&web.at(A.ips(), 80))?;
     t.node(B).still_reaches(&kubelet.direct(), &[&kubelet])?;
+    Ok(())
+}
+
+/// An ingress on the host network, behind the nodes' own addresses.
+fn a_backend_may_listen_on_its_own_front(t: &Case) -> Result<()> {
+    t.start_proxies(&[])?;
+    let ingress = t.node(B).serve("ingress", 80)?;
+    let addresses = [A.ips().both(), B.ips().both()].concat();
+    let web = t
+        .service("web")
+        .port(80)
+        .set("externalIPs", json!(addresses));
+    let web = web.backed_by(&[&ingress])?;
+    let fronts = (web.cluster_ip(80).and(&A.ips().port(80))).and(&B.ips().port(80));
+    for client in [&t.pod(A)?, t.node(A), &t.pod(B)?, t.node(B), &t.outside()?] {
+        client.reaches(&fronts, &[&ingress])?;
+    }
     Ok(())
 }
 

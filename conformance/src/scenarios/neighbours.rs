@@ -11,6 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario(one_portway_runs_on_a_node),
         scenario(firewalls_keep_their_marks_and_verdicts),
+        scenario(no_mark_leaks_while_an_address_drains).ipvs_only(),
         scenario(it_starts_without_ipv6_and_beside_a_newer_nfts_table),
         scenario(a_flush_by_kube_proxys_start_is_repaired).ipvs_only(),
     ];
@@ -38,6 +39,22 @@ fn one_portway_runs_on_a_node(t: &Case) -> Result<()> {
     first.kill();
     web.endpoints(&[&new])?;
     client.reaches(&web.cluster_ip(80), &[&new]).map(drop)
+}
+
+/// The node's own packets get the mark when their backend is on the host network.
+fn no_mark_leaks_while_an_address_drains(t: &Case) -> Result<()> {
+    let (node, outside, a) = (t.node(A), t.outside()?, t.node(A).serve("a", 8080)?);
+    let chain = "chain out { type filter hook postrouting priority 200; meta mark != 0 drop; }";
+    node.run(&["nft", &format!("table inet host {{ {chain}; }}")])?;
+    t.proxy(A).start()?;
+    let spec = t.service("web").named_port("", Tcp, 80);
+    let web = spec.external_ips(t.routed_ips(A)).backed_by(&[&a])?;
+    let front = web.external_ip(80);
+    let streams = in_parallel([node, &outside], |client| client.open(&front))?;
+
+    web.edit().set("externalIPs", json!([])).apply()?;
+    t.settle()?;
+    streams.iter().try_for_each(|it| it.still_reach(&a))
 }
 
 fn firewalls_keep_their_marks_and_verdicts(t: &Case) -> Result<()> {

@@ -21,9 +21,6 @@ use crate::{
 const BEFORE_DNAT: i32 = -110;
 /// Ahead of other masquerading, at 100.
 const BEFORE_SNAT: i32 = 90;
-const BEFORE_FIREWALLS: i32 = -300;
-/// IPVS takes the host's packets at -98.
-const BEFORE_IPVS: i32 = -99;
 /// IPVS takes incoming packets at 99, and the nat hook is at 100.
 const AFTER_IPVS: i32 = 110;
 
@@ -73,8 +70,6 @@ impl Fixed<'_> {
             Chain::new("pod_leaves", self.pod_leaves()),
             Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
             Chain::new("chosen", self.chosen()),
-            Chain::new("unmark_output", self.unmark()).filter(Hook::Output, BEFORE_IPVS),
-            Chain::new("unmark", self.unmark()).filter(Hook::Input, BEFORE_FIREWALLS),
             Chain::new("guard_input", self.guard_input()).filter(Hook::Input, AFTER_IPVS),
             Chain::new(
                 "stray",

@@ -81,7 +81,7 @@ sets! {
     Common "sealed" Self::Sealed,
     Common "hairpin" Self::Hairpin,
     Ipvs "steered" Self::Marker(Marker::Steered),
-    Ipvs "lingering" Self::Lingering,
+    Ipvs "retiring" Self::Lingering,
     Ipvs "owned" Self::Owned,
     Ipvs "redirect" Self::Redirect(Clients::All),
     Ipvs "redirect_inside" Self::Redirect(Clients::Inside),
@@ -113,9 +113,11 @@ impl SetId {
         let front = |rest: &[Field]| [&[address, Protocol, Port], rest].concat();
         let learned = |size, timeout| SetKind::Learned { size, timeout };
         let (key, value, kind) = match self {
-            Self::Marker(_) | Self::Lingering => (front(&[]), vec![], SetKind::Exact),
+            Self::Marker(_) => (front(&[]), vec![], SetKind::Exact),
             Self::Allowed => (front(&[address]), vec![], SetKind::Ranges),
-            Self::Masquerade | Self::Members => (front(&[address, Port]), vec![], SetKind::Exact),
+            Self::Masquerade | Self::Members | Self::Lingering => {
+                (front(&[address, Port]), vec![], SetKind::Exact)
+            }
             Self::Redirect(_) => (front(&[]), vec![address, Port], SetKind::Exact),
             Self::Slots(_, protocol) => (
                 front(&[Number]),
@@ -175,7 +177,11 @@ impl Item {
         match self {
             Self::Shared(Shared::Owned(it) | Shared::Sealed(it)) => key.push(Value::Address(it)),
             Self::Shared(Shared::Hairpin(it)) => key.extend([it, it].map(Value::Address)),
-            Self::Shared(Shared::Lingering(front)) => key.extend(front_values(front)),
+            // Twice, since a rule cannot compare two fields but can look both up.
+            Self::Shared(Shared::Lingering(front)) => {
+                key.extend(front_values(front));
+                key.extend([Value::Address(front.address), Value::Port(front.port)]);
+            }
             Self::Entry(front, entry) => {
                 key.extend(front_values(front));
                 match entry {

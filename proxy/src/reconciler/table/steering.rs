@@ -14,6 +14,8 @@ use crate::{model::Family, reconciler::desired::Marker};
 const BEFORE_ROUTING: i32 = 200;
 /// The nat hook, at -100, may route the host's packets again; IPVS takes them at -98.
 const BEFORE_NAT_HOOK: i32 = -101;
+const AFTER_IPVS: i32 = -97;
+const BEFORE_FIREWALLS: i32 = -300;
 
 /// The packets that a routing rule must deliver to IPVS.
 const STEERED: [fn(Ip) -> Rule; 3] = [steered, lingering, lingering_one_way];
@@ -24,17 +26,41 @@ fn steered(ip: Ip) -> Rule {
 
 fn lingering(ip: Ip) -> Rule {
     let is_open = has(ct("state"), "established");
-    vec![ip.goes_to(SetId::Lingering), is_open, is_not_local()]
+    let rule = vec![goes_to_lingering(ip), is_open, has_ports()];
+    then(rule, [is_balanced(ip), is_not_local()])
 }
 
 /// A UDP flow that gets no replies is never established.
 fn lingering_one_way(ip: Ip) -> Rule {
     vec![
         is(meta(MetaKey::L4proto), number(17)),
-        ip.goes_to(SetId::Lingering),
+        goes_to_lingering(ip),
         has(ct("status"), "confirmed"),
+        is_balanced(ip),
         is_not_local(),
     ]
+}
+
+fn goes_to_lingering(ip: Ip) -> Statement {
+    let key = [ip.front(), vec![ip.destination(), destination_port()]];
+    is_in(concat(key.concat()), ip.set(SetId::Lingering))
+}
+
+/// The connections to a front on someone else's address, after their translation.
+fn went_to_anothers(ip: Ip) -> Vec<Rule> {
+    let again = [format!("{} daddr", ip.header()), "proto-dst".into()].map(ct_original);
+    let key = concat([ip.original_front(), again.into()].concat());
+    vec![
+        ip.was_marked(Marker::Steered),
+        vec![has_ports(), is_in(key, ip.set(SetId::Lingering))],
+    ]
+}
+
+/// A connection made since the front went is answered by the address's owner, not by a backend.
+fn is_balanced(ip: Ip) -> Statement {
+    let answerer = [format!("{} saddr", ip.header()), "proto-src".into()].map(ct_reply);
+    let key = concat([ip.front(), answerer.into()].concat());
+    is_not_in(key, ip.set(SetId::Lingering))
 }
 
 fn pass_replies() -> Rule {
@@ -56,15 +82,10 @@ impl Fixed<'_> {
             self.steer(steered),
             self.steer(lingering),
         ];
-        // The host's own packets need it too: IPVS leaves a packet for a backend on this node's
-        // network on the route that it had.
         let outgoing = [
             vec![pass_replies()],
             self.each(Part::Ipvs, |ip| {
                 vec![vec![ip.is_marked(Marker::Front), jump("steer_own")]]
-            }),
-            self.each(Part::Steering, |ip| {
-                vec![vec![ip.goes_to(SetId::Lingering), jump("steer_own")]]
             }),
         ];
         let chain = |name, rules| Chain::new(name, self.only(Part::Ipvs, rules));
@@ -74,6 +95,14 @@ impl Fixed<'_> {
             chain("readmit", self.readmit()),
             chain("steer_datagrams", self.steer_datagrams()),
             chain("steer_own", self.steer_own()),
+            chain(
+                "unmark",
+                self.unmark(|ip| STEERED.map(|which| which(ip)).into()),
+            )
+            .filter(Hook::Input, BEFORE_FIREWALLS),
+            chain("reroute", self.reroute()).route(AFTER_IPVS),
+            chain("unmark_output", self.unmark(went_to_anothers))
+                .filter(Hook::Output, AFTER_IPVS + 1),
         ]
     }
 
@@ -94,43 +123,56 @@ impl Fixed<'_> {
         [large, vec![narrow], self.steer(lingering_one_way)].concat()
     }
 
+    /// IPVS takes the host's packets whatever their route, so they need no mark.
     fn steer_own(&self) -> Vec<Rule> {
-        // Once steered, a refusal would have to come from an address that is not local.
-        let refused = self.each(Part::Ipvs, |ip| {
-            vec![vec![is_new(), ip.is_marked(Marker::Refused), ACCEPT]]
-        });
         // A local route is as wide as the loopback device, and SCTP does not always recover from a
         // "too big" error that arrives while it is sending.
         let narrow = vec![Ip(Family::V4).is_marked(Marker::Front), allow_fragments()];
-        let steering = STEERED.map(|which| self.steer(which)).concat();
-        [refused, vec![narrow], oversize::follow_flow(None), steering].concat()
+        [vec![narrow], oversize::follow_flow(None)].concat()
     }
 
     fn steer(&self, which: fn(Ip) -> Rule) -> Vec<Rule> {
-        let mark = meta(MetaKey::Mark);
-        let set_mark = assign(mark.clone(), or(mark, number(self.settings.steering_mark)));
         self.each(Part::Steering, |ip| {
-            let mut rule = then(which(ip), [set_mark.clone()]);
+            let mut rule = then(which(ip), [self.set_mark()]);
             // The kernel cannot send an IPv4 "too big" error from an address that is not local.
             rule.extend((ip.0 == Family::V4).then(allow_fragments));
             vec![rule]
         })
     }
 
-    pub(super) fn unmark(&self) -> Vec<Rule> {
+    /// IPVS leaves the host's packet for a backend on this node's network on the route that it had,
+    /// and a change of mark has it routed again. Marking it before IPVS would not do: what IPVS sends
+    /// on comes this way too, and its backend may be a front as well.
+    fn reroute(&self) -> Vec<Rule> {
+        let routed = vec![
+            vec![is(meta(MetaKey::Oifname), word("lo")), ACCEPT],
+            vec![is_not_local(), ACCEPT],
+        ];
+        let ours = self.each(Part::Steering, |ip| {
+            went_to_anothers(ip)
+                .into_iter()
+                .map(|it| then(it, [self.set_mark()]))
+                .collect()
+        });
+        [self.only(Part::Steering, routed), ours].concat()
+    }
+
+    fn set_mark(&self) -> Statement {
+        let mark = meta(MetaKey::Mark);
+        assign(mark.clone(), or(mark, number(self.settings.steering_mark)))
+    }
+
+    fn unmark(&self, ours: fn(Ip) -> Vec<Rule>) -> Vec<Rule> {
         let (mark, bit) = (meta(MetaKey::Mark), self.settings.steering_mark);
         let unmarked = vec![is(and(mark.clone(), number(bit)), number(0)), ACCEPT];
         let clear = assign(mark.clone(), and(mark, number(!bit)));
-        let ours = self.each(Part::Steering, |ip| {
-            // A packet that was steered may since have been translated.
-            (STEERED
-                .map(|which| which(ip))
+        let cleared = self.each(Part::Steering, |ip| {
+            ours(ip)
                 .into_iter()
-                .chain([ip.was_marked(Marker::Steered)]))
-            .map(|rule| then(rule, [clear.clone()]))
-            .collect()
+                .map(|it| then(it, [clear.clone()]))
+                .collect()
         });
-        [self.only(Part::Steering, vec![unmarked]), ours].concat()
+        [self.only(Part::Steering, vec![unmarked]), cleared].concat()
     }
 
     /// What IPVS did not take must not reach a server on the host. A first packet is dropped, not
