@@ -1,5 +1,7 @@
 //! Another program changes what portway wrote.
 
+use std::net::UdpSocket;
+
 use nix::sys::signal::Signal;
 
 use super::{faults::programmed, prelude::*};
@@ -10,7 +12,8 @@ pub fn scenarios() -> Vec<Scenario> {
     [
         scenario(what_another_program_removes_is_put_back),
         scenario(flows_that_began_before_a_repair_recover),
-        scenario(edits_amid_large_writes_are_put_back).whatever_the_path(),
+        scenario(a_repair_spares_a_flow_whose_answer_is_on_its_way).whatever_the_path(),
+        scenario(edits_amid_large_writes_are_put_back),
     ]
     .map(|it| it.own_world().portway_only())
     .into()
@@ -157,6 +160,51 @@ fn flows_that_began_before_a_repair_recover(t: &Case) -> Result<()> {
             .with_context(|| format!("after {command}"))?;
     }
     Ok(())
+}
+
+/// Until its answer comes, it looks like a flow that the damage left without masquerading.
+fn a_repair_spares_a_flow_whose_answer_is_on_its_way(t: &Case) -> Result<()> {
+    let (node, client, pod) = (t.node(A), t.pod(A)?, t.pod(B)?);
+    let server = pod.enter(|| UdpSocket::bind((pod.ips.v4, 8080)))?;
+    server.set_read_timeout(Some(Dial::default().timeout))?;
+    let web = t
+        .service("web")
+        .single_stack("IPv4")
+        .named_port("", Udp, 80);
+    let web = web.backed_by(&[&Backend::elsewhere(&pod, 8080)])?;
+    t.proxy(A).start()?.is_ready()?;
+    let ask = || {
+        let socket = client.enter(|| UdpSocket::bind((client.ips.v4, 0)))?;
+        socket.send_to(b"?", (web.cluster_ips()[0], 80))?;
+        anyhow::Ok((server.recv_from(&mut [0])?.1, socket))
+    };
+    let is_tracked = |port: u16| {
+        let entries = node.sh(&format!("conntrack -L -p udp --sport {port}"))?;
+        anyhow::Ok(!entries.trim().is_empty())
+    };
+    let listings = || node.metric("kubeproxy_conntrack_reconciler_sync_duration_seconds_count");
+    // An attempt fails if the answer takes over a second.
+    eventually(|| {
+        let ((answered, _first), (silent, _second), before) = (ask()?, ask()?, listings()?);
+        node.sh("nft add element inet portway dropped4 { 192.0.2.1 . tcp . 1 }")?;
+        // One of TCP flows, and one of UDP.
+        eventually(|| {
+            (listings()? >= before + 2.0)
+                .then_some(())
+                .context("no sweep")
+        })?;
+        server.send_to(b"!", answered)?;
+        eventually(|| {
+            (!is_tracked(silent.port())?)
+                .then_some(())
+                .context("the silent flow stays")
+        })?;
+        ensure!(
+            is_tracked(answered.port())?,
+            "the answered flow was deleted"
+        );
+        Ok(())
+    })
 }
 
 /// The table's notifications are off while a large transaction is written.

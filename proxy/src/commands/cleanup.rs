@@ -54,8 +54,10 @@ pub async fn cleanup(arguments: &CleanupArgs, config: &Config) -> anyhow::Result
         let mut reconciler = Reconciler::new(kernel, settings, Ranges::default()).await?;
         let report = reconciler.withdraw().await;
         reconciler.kernel().stop_sweeping();
-        reconciler.kernel().plumb(false, None).await?;
-        table.delete()?;
+        if !reconciler.needs_table() {
+            reconciler.kernel().plumb(false, None).await?;
+            table.delete()?;
+        }
         let left = inventory(reconciler.kernel(), &mut table).await?;
         ensure!(
             left.is_empty(),

@@ -14,6 +14,7 @@ use netlink_packet_netfilter::{
     },
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
+use portway_nft::wire;
 
 use crate::model::{Family, Protocol, Socket};
 
@@ -82,53 +83,78 @@ fn list(
 
 /// One entry. With its id, a newer flow that has the same addresses is not taken for it.
 pub(super) struct Flow {
-    /// It was translated, and no reply has come yet.
-    pub awaits_reply: bool,
-    family: Family,
+    pub front: Socket,
+    pub backend: SocketAddr,
+    /// When it was listed.
+    pub answered: bool,
     identity: Vec<ConntrackAttribute>,
 }
 
-/// The flows that `wanted` picks by their front, their backend and whether they have had a reply.
+impl Flow {
+    /// Whether it was translated, and no reply had come.
+    pub fn awaits_reply(&self) -> bool {
+        self.front.socket_addr() != self.backend && !self.answered
+    }
+
+    /// Asks the kernel again.
+    pub fn has_been_answered(&self, socket: &netlink_sys::Socket) -> io::Result<bool> {
+        let mut answered = false;
+        let visit = |entry: Vec<_>| answered = is_answered(&entry);
+        self.request(socket, ConntrackMessage::Get, visit)?;
+        Ok(answered)
+    }
+
+    /// Returns whether it was still there.
+    pub fn delete(&self, socket: &netlink_sys::Socket) -> io::Result<bool> {
+        self.request(socket, ConntrackMessage::Delete, drop)
+    }
+
+    fn request(
+        &self,
+        socket: &netlink_sys::Socket,
+        verb: fn(Vec<ConntrackAttribute>) -> ConntrackMessage,
+        visit: impl FnMut(Vec<ConntrackAttribute>),
+    ) -> io::Result<bool> {
+        let request = verb(self.identity.clone());
+        match exchange(socket, self.front.family(), NLM_F_ACK, request, visit) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+}
+
 pub(super) fn find(
     family: Family,
     protocol: Protocol,
-    wanted: impl Fn(Socket, SocketAddr, bool) -> bool,
+    wanted: impl Fn(&Flow) -> bool,
 ) -> io::Result<Vec<Flow>> {
     let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
     let mut found = Vec::new();
     list(&socket, family, protocol, |mut entry| {
-        let is_unanswered = |it: &ConntrackAttribute| matches!(it, ConntrackAttribute::CtaStatus(status) if !status.contains(Status::SeenReply));
-        let answered = !entry.iter().any(is_unanswered);
-        let Some((front, backend)) = flow(&entry).filter(|it| wanted(it.0, it.1, answered)) else {
+        let Some((front, backend)) = flow(&entry) else {
             return;
         };
-        let awaits_reply = front.socket_addr() != backend && !answered;
+        let answered = is_answered(&entry);
         entry.retain(|it| {
             matches!(it, ConntrackAttribute::CtaTupleOrig(_))
                 || [CTA_ID, CTA_ZONE].contains(&it.kind())
         });
-        found.push(Flow {
-            awaits_reply,
-            family,
+        let flow = Flow {
+            front,
+            backend,
+            answered,
             identity: entry,
-        });
+        };
+        found.extend(wanted(&flow).then_some(flow));
     })?;
     Ok(found)
 }
 
-/// Returns how many were still there.
-pub(super) fn delete(flows: &[Flow]) -> io::Result<u64> {
-    let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
-    let mut deleted = 0;
-    for flow in flows {
-        let request = ConntrackMessage::Delete(flow.identity.clone());
-        match exchange(&socket, flow.family, NLM_F_ACK, request, drop) {
-            Ok(()) => deleted += 1,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(deleted)
+fn is_answered(entry: &[ConntrackAttribute]) -> bool {
+    entry.iter().all(|it| match it {
+        ConntrackAttribute::CtaStatus(status) => status.contains(Status::SeenReply),
+        _ => true,
+    })
 }
 
 /// Where the client sent a flow, and who answers it.
@@ -164,13 +190,7 @@ fn flow(entry: &[ConntrackAttribute]) -> Option<(Socket, SocketAddr)> {
     ))
 }
 
-fn exchange(
-    socket: &netlink_sys::Socket,
-    family: Family,
-    flags: u16,
-    request: ConntrackMessage,
-    mut visit: impl FnMut(Vec<ConntrackAttribute>),
-) -> io::Result<()> {
+fn encode(family: Family, flags: u16, request: ConntrackMessage) -> Vec<u8> {
     let family = if family == Family::V4 {
         NetfilterProtoFamily::IPv4
     } else {
@@ -188,34 +208,93 @@ fn exchange(
         let filter = buffer.len() - FILTER_LENGTH;
         NlaBuffer::new(&mut buffer[filter..]).set_nested_flag();
     }
+    buffer
+}
+
+fn exchange(
+    socket: &netlink_sys::Socket,
+    family: Family,
+    flags: u16,
+    request: ConntrackMessage,
+    mut visit: impl FnMut(Vec<ConntrackAttribute>),
+) -> io::Result<()> {
+    let mut buffer = encode(family, flags, request);
     socket.send(&buffer, 0)?;
 
     buffer.reserve(32 << 10);
     loop {
         buffer.clear();
         socket.recv(&mut buffer, 0)?;
-        let mut rest = &buffer[..];
-        while let Some(length) = rest
-            .first_chunk()
-            .map(|it| u32::from_ne_bytes(*it) as usize)
-            .filter(|it| *it > 0)
-        {
-            // An entry that the codec cannot read is skipped, not allowed to hide the others.
-            match NetlinkMessage::<NetfilterMessage>::deserialize(rest).map(|it| it.payload) {
-                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
-                    return Err(error.to_io());
-                }
-                Ok(NetlinkPayload::Done(_) | NetlinkPayload::Error(_)) => return Ok(()),
-                Ok(NetlinkPayload::InnerMessage(message)) => {
-                    if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) =
-                        message.inner
-                    {
-                        visit(entry);
-                    }
-                }
-                _ => {}
+        if let Some(outcome) = decode(&buffer, &mut visit) {
+            return outcome;
+        }
+    }
+}
+
+/// Returns the request's outcome, if this datagram ends its answer.
+fn decode(
+    datagram: &[u8],
+    mut visit: impl FnMut(Vec<ConntrackAttribute>),
+) -> Option<io::Result<()>> {
+    for message in wire::messages(datagram) {
+        // An entry that the codec cannot read is skipped, not allowed to hide the others.
+        let message = NetlinkMessage::<NetfilterMessage>::deserialize(message.into_inner());
+        match message.map(|it| it.payload) {
+            Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                return Some(Err(error.to_io()));
             }
-            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            Ok(NetlinkPayload::Done(_) | NetlinkPayload::Error(_)) => return Some(Ok(())),
+            Ok(NetlinkPayload::InnerMessage(NetfilterMessage {
+                inner: NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)),
+                ..
+            })) => visit(entry),
+            _ => {}
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_answer_never_panics() {
+        let tuple = |to: [u8; 4]| {
+            let (ip, port) = (to.into(), 53);
+            vec![
+                Tuple::Ip(vec![
+                    IPTuple::SourceAddress(ip),
+                    IPTuple::DestinationAddress(ip),
+                ]),
+                Tuple::Proto(vec![
+                    ProtoTuple::Protocol(17.into()),
+                    ProtoTuple::SourcePort(port),
+                    ProtoTuple::DestinationPort(port),
+                ]),
+            ]
+        };
+        let entry = ConntrackMessage::New(vec![
+            ConntrackAttribute::CtaTupleOrig(tuple([10, 96, 0, 10])),
+            ConntrackAttribute::CtaTupleReply(tuple([10, 244, 0, 2])),
+            ConntrackAttribute::CtaStatus(Status::SeenReply),
+            ConntrackAttribute::CtaProtoInfo(vec![ProtoInfo::TCP(vec![ProtoInfoTCP::State(3)])]),
+        ]);
+        let whole = encode(Family::V4, 0, entry);
+        let flows = |datagram: &[u8]| {
+            let mut flows = Vec::new();
+            decode(datagram, |entry| flows.extend(flow(&entry)));
+            flows
+        };
+        assert_eq!(flows(&whole)[0].1, ([10, 244, 0, 2], 53).into());
+
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let mut damaged = whole.clone();
+            for _ in 0..rng.usize(1..4) {
+                damaged[rng.usize(..whole.len())] = rng.u8(..) >> rng.u8(..8);
+            }
+            assert!(flows(&damaged).len() <= 1);
         }
     }
 }

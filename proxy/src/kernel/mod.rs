@@ -7,6 +7,7 @@ mod linux;
 pub mod nfnetlink;
 mod notifications;
 mod routing;
+mod sweep;
 mod sweeper;
 
 use std::net::IpAddr;
@@ -18,7 +19,7 @@ pub use notifications::{News, Notifications};
 use portway_ipvs::{self as ipvs, Request, ServerEntry, ServiceEntry, ServiceId};
 use portway_nft::{self as nft, Change, Element, Layout, Set};
 pub use routing::{Route, RouteKind, Routing};
-pub use sweeper::{Stale, Sweep};
+pub use sweep::{Stale, Sweep};
 
 /// Our nftables table, of the `inet` family.
 pub const TABLE: &str = "portway";

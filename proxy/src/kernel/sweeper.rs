@@ -1,17 +1,21 @@
 //! Deletes stale conntrack entries. Finding them means listing the table, so a thread does it.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeSet, VecDeque},
     io,
-    net::SocketAddr,
     sync::mpsc::{self, RecvTimeoutError},
     thread::{JoinHandle, sleep},
     time::{Duration, Instant},
 };
 
-use super::conntrack::{self, Flow};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+
+use super::{
+    conntrack::{self, Flow},
+    sweep::{Sweep, Verdict},
+};
 use crate::{
-    model::{Family, Protocol, Socket},
+    model::{Family, Socket},
     telemetry::Metrics,
 };
 
@@ -20,52 +24,6 @@ const REST_FACTOR: u32 = 4;
 /// Deleting the entry of a request that is under way would lose its answer.
 const REPLY_GRACE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(5);
-
-/// Which flows to delete.
-#[derive(Debug, Default)]
-pub struct Sweep {
-    pub stale: HashMap<Socket, Stale>,
-    /// Fronts whose rules were broken for a while. A flow that began then keeps what its first
-    /// packet got, for as long as the client sends.
-    pub repaired: HashSet<Socket>,
-}
-
-impl Sweep {
-    pub fn is_empty(&self) -> bool {
-        self.stale.is_empty() && self.repaired.is_empty()
-    }
-
-    /// A newer list of survivors replaces an older one; lists of casualties add up.
-    pub fn add(&mut self, front: Socket, stale: Stale) {
-        match (self.stale.get_mut(&front), stale) {
-            (Some(Stale::Only(earlier)), Stale::Only(more)) => earlier.extend(more),
-            (_, stale) => drop(self.stale.insert(front, stale)),
-        }
-    }
-
-    fn includes(&self, front: Socket, backend: SocketAddr, answered: bool) -> bool {
-        let untranslated = front.socket_addr() == backend;
-        let stranded = match front.protocol {
-            // It may have its backend and lack its masquerading.
-            Protocol::Udp => untranslated || !answered,
-            // A translated one may be about to get its answer, and would not survive.
-            Protocol::Tcp | Protocol::Sctp => untranslated && !answered,
-        };
-        match self.stale.get(&front) {
-            _ if stranded && self.repaired.contains(&front) => true,
-            Some(Stale::AllBut(kept)) => !kept.contains(&backend),
-            Some(Stale::Only(gone)) => gone.contains(&backend),
-            None => false,
-        }
-    }
-}
-
-/// By the backend that they reach.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stale {
-    AllBut(HashSet<SocketAddr>),
-    Only(HashSet<SocketAddr>),
-}
 
 pub(super) struct Sweeper(mpsc::Sender<Sweep>, JoinHandle<()>);
 
@@ -91,7 +49,7 @@ impl Sweeper {
 }
 
 /// Flows that get a moment for their reply, in the order of their deadlines.
-type Reprieved = VecDeque<(Instant, Family, Vec<Flow>)>;
+type Reprieved = VecDeque<(Instant, Family, Vec<(Verdict, Flow)>)>;
 
 fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
     let (mut sweep, mut reprieved) = (Sweep::default(), Reprieved::new());
@@ -104,12 +62,9 @@ fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
         };
         let first = receiver.recv_timeout(patience);
         stopping = matches!(first, Err(RecvTimeoutError::Disconnected));
-        for more in first.into_iter().chain(receiver.try_iter()) {
-            sweep.repaired.extend(more.repaired);
-            (more.stale.into_iter()).for_each(|(front, stale)| sweep.add(front, stale));
-        }
+        (first.into_iter().chain(receiver.try_iter())).for_each(|more| sweep.absorb(more));
         let start = Instant::now();
-        let swept = sweep_now(&mut sweep, &mut reprieved, metrics);
+        let swept = sweep_now(&mut sweep, receiver, &mut reprieved, metrics);
         let mut rest = start.elapsed() * REST_FACTOR;
         if let Some((last, ..)) = reprieved.back().filter(|_| stopping) {
             sleep(left(*last));
@@ -122,61 +77,58 @@ fn run(receiver: &mpsc::Receiver<Sweep>, metrics: &Metrics) {
     }
 }
 
-/// What fails stays in `sweep`.
-fn sweep_now(sweep: &mut Sweep, reprieved: &mut Reprieved, metrics: &Metrics) -> io::Result<()> {
-    let kind = |front: &Socket| (front.family(), front.protocol);
-    let kinds: BTreeSet<_> = (sweep.stale.keys().chain(&sweep.repaired))
-        .map(kind)
-        .collect();
+/// What fails stays in `sweep`, and what is submitted meanwhile is added to it.
+fn sweep_now(
+    sweep: &mut Sweep,
+    receiver: &mpsc::Receiver<Sweep>,
+    reprieved: &mut Reprieved,
+    metrics: &Metrics,
+) -> io::Result<()> {
+    let kind = |front: Socket| (front.family(), front.protocol);
+    let kinds: BTreeSet<_> = sweep.fronts().map(kind).collect();
+    let mut later = Vec::new();
     let sweep_kind = |(family, protocol)| {
         let start = Instant::now();
-        let is_stale = |front, backend, answered| sweep.includes(front, backend, answered);
-        let stale = conntrack::find(family, protocol, is_stale)?.into_iter();
-        let (later, now): (Vec<_>, Vec<_>) = stale.partition(|it| it.awaits_reply);
-        let deleted = conntrack::delete(&now)?;
+        let judge = |sweep: &Sweep, it: &Flow| sweep.judge(it.front, it.backend, it.answered);
+        let found = conntrack::find(family, protocol, |it| judge(sweep, it) != Verdict::Keep)?;
+        // A listing is slow, and can show flows to a backend that was added since it began.
+        later.extend(receiver.try_iter().inspect(|it| sweep.spare(it)));
+        let (waiting, now): (Vec<_>, Vec<_>) = (found.into_iter())
+            .map(|it| (judge(sweep, &it), it))
+            .filter(|(verdict, _)| *verdict != Verdict::Keep)
+            .partition(|(_, it)| it.awaits_reply());
+        let deleted = delete(&now)?;
         metrics.conntrack_cleaned(family, start.elapsed(), deleted);
-        reprieved.extend((!later.is_empty()).then(|| (start + REPLY_GRACE, family, later)));
-        let remains = |front: &Socket| kind(front) != (family, protocol);
+        reprieved.extend((!waiting.is_empty()).then(|| (start + REPLY_GRACE, family, waiting)));
+        let remains = |front: &Socket| kind(*front) != (family, protocol);
         sweep.stale.retain(|front, _| remains(front));
         sweep.repaired.retain(remains);
         Ok(())
     };
     let swept = kinds.into_iter().map(sweep_kind).fold(Ok(()), Result::and);
     sweep.repaired.shrink_to_fit();
+    later.into_iter().for_each(|more| sweep.absorb(more));
     swept
 }
 
 fn finish(reprieved: &mut Reprieved, metrics: &Metrics) -> io::Result<()> {
     let start = Instant::now();
     while let Some((_, family, flows)) = reprieved.front().filter(|it| it.0 <= start) {
-        let deleted = conntrack::delete(flows)?;
+        let deleted = delete(flows)?;
         metrics.conntrack_cleaned(*family, start.elapsed(), deleted);
         reprieved.pop_front();
     }
     Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_repair_spares_every_connection_that_may_be_alive() {
-        let backend = "10.244.0.5:8080".parse().unwrap();
-        let swept = |protocol, port| {
-            let front = |port| Socket::new("10.96.0.1".parse().unwrap(), port, protocol);
-            let sweep = Sweep {
-                repaired: [front(80)].into(),
-                ..Sweep::default()
-            };
-            let front = front(port);
-            [front.socket_addr(), backend].map(|reached| {
-                [false, true].map(|answered| sweep.includes(front, reached, answered))
-            })
-        };
-        assert_eq!(swept(Protocol::Tcp, 80), [[true, false], [false, false]]);
-        assert_eq!(swept(Protocol::Sctp, 80), [[true, false], [false, false]]);
-        assert_eq!(swept(Protocol::Udp, 80), [[true, true], [true, false]]);
-        assert_eq!(swept(Protocol::Udp, 81), [[false; 2]; 2]);
+/// Returns how many were deleted.
+fn delete(flows: &[(Verdict, Flow)]) -> io::Result<u64> {
+    let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
+    let mut deleted = 0;
+    for (verdict, flow) in flows {
+        if *verdict == Verdict::Delete || !flow.has_been_answered(&socket)? {
+            deleted += u64::from(flow.delete(&socket)?);
+        }
     }
+    Ok(deleted)
 }

@@ -45,7 +45,9 @@ impl<K: Kernel> Reconciler<K> {
             let is_pending = self.table.is_pending(front) || self.servers.is_pending(front);
             !is_pending && !self.servers.is_retiring(front)
         });
-        if !report.is_node_wide() && std::mem::take(&mut self.flows.damaged) {
+        if report.is_node_wide() {
+            self.flows.damaged = true;
+        } else if std::mem::take(&mut self.flows.damaged) {
             sweep.repaired.extend(self.fronts.keys());
         }
         if !sweep.is_empty() {
@@ -60,10 +62,9 @@ impl<K: Kernel> Reconciler<K> {
     }
 
     pub(super) fn plumbing(&self) -> Plumbing {
-        let remains = !self.servers.is_empty() || !self.routes.is_empty();
         if self.routes.has_counted() {
             Plumbing::Steering
-        } else if self.settings.path == DataPath::Ipvs || remains {
+        } else if self.settings.path == DataPath::Ipvs || self.needs_table() {
             Plumbing::Ipvs
         } else {
             Plumbing::Nothing

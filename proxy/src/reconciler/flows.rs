@@ -14,7 +14,7 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Flows {
     sweep: Sweep,
-    /// Another program has changed our entries, and flows may have begun without them.
+    /// Our entries were changed or could not be written, and flows may have begun without them.
     pub damaged: bool,
     /// When connections to a backend that is no longer listed are ended.
     deadlines: HashMap<(Socket, Target), Instant>,
@@ -37,11 +37,11 @@ impl Flows {
         let unchanged = old
             .map(serving)
             .is_some_and(|old| !old.is_empty() && old.iter().all(|it| new.is_serving(*it)));
+        let survivors = || serving(new).into_iter().map(Into::into).collect();
         if !unchanged && old != Some(new) || self.sweep.stale.contains_key(&front) {
-            self.sweep.add(
-                front,
-                Stale::AllBut(serving(new).into_iter().map(Into::into).collect()),
-            );
+            self.sweep.add(front, Stale::AllBut(survivors()));
+        } else if old != Some(new) {
+            self.sweep.serving.insert(front, survivors());
         }
     }
 
@@ -82,6 +82,7 @@ impl Flows {
         self.sweep.stale = waiting;
         Sweep {
             stale,
+            serving: std::mem::take(&mut self.sweep.serving),
             ..Sweep::default()
         }
     }

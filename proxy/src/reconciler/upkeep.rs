@@ -1,12 +1,19 @@
 //! The work that no change asks for: finding drift, finishing drains, counting connections.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Instant};
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
 
 use super::{Plumbing, Reconciler, Report, report::Scope, service_id, table::Spared};
 use crate::{
     kernel::Kernel,
     model::{Protocol, ServiceKey, Socket},
 };
+
+/// How long a withdrawal goes on after the last drain should have ended.
+const LAST_RETRIES: Duration = Duration::from_secs(5);
 
 impl<K: Kernel> Reconciler<K> {
     /// Reads our table again. The next commit corrects its elements.
@@ -107,20 +114,27 @@ impl<K: Kernel> Reconciler<K> {
     }
 
     /// Takes every front away, and waits for open connections up to the drain timeout. The table
-    /// itself is left, and is empty if nothing failed.
+    /// itself is left, and is empty if nothing failed. Failures are retried for as long.
     pub async fn withdraw(&mut self) -> Report {
         // The rule and the chains stay as they are, whatever this process's settings.
         self.table.spared = Spared::Everything;
         self.prune();
+        let deadline = tokio::time::Instant::now() + self.settings.drain_timeout + LAST_RETRIES;
         loop {
             let mut report = Report::default();
             self.commit(&mut report).await;
-            if report.failures > 0 || (self.servers.is_empty() && self.routes.is_empty()) {
+            let gives_up = report.failures > 0 && tokio::time::Instant::now() >= deadline;
+            if gives_up || !self.needs_table() {
                 return report;
             }
-            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            tokio::time::sleep(Duration::from_millis(100)).await;
             self.finish_drains(Instant::now(), &mut report).await;
         }
+    }
+
+    /// Whether virtual servers or routes remain, which must not go unfiltered.
+    pub fn needs_table(&self) -> bool {
+        !self.servers.is_empty() || !self.routes.is_empty()
     }
 
     async fn finish_drains(&mut self, now: Instant, report: &mut Report) {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::{Balancer, has_inside_pool};
 use crate::{
-    model::{Algorithm, Reason, Socket, Warning},
+    model::{Reason, Socket, Warning},
     plan::PortPlan,
     reconciler::{
         desired::{Clients, Desired, Draw, Entry, Marker, Routine, Target},
@@ -78,9 +78,7 @@ impl Balancer for Dnat<'_> {
 
     fn limitations(&self, port: &PortPlan) -> Vec<Warning> {
         let algorithm = port.scheduler.algorithm;
-        let expressible =
-            matches!(algorithm, Algorithm::Rr | Algorithm::Wrr) || algorithm.hashes_source();
-        let scheduler = (port.scheduler_is_named && !expressible)
+        let scheduler = (port.scheduler_is_named && algorithm.needs_ipvs())
             .then(|| format!("portway.dev/scheduler {algorithm} needs IPVS, so nodes on the nftables path pick at random by weight; name rr, wrr, sh or mh, or use a kernel with IPVS"));
         let limit = (port.max_connections)
             .map(|limit| format!("portway.dev/max-connections {limit} needs IPVS, so nodes on the nftables path set no limit; remove it, or use a kernel with IPVS"));

@@ -29,14 +29,17 @@ pub struct State {
     pub mark: Option<u32>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Fake {
     pub state: State,
     /// The share of calls that fail, and the source of that chance.
     pub flaky: Option<(f64, fastrand::Rng)>,
     /// After so many more writes none has any effect, as if the process were killed.
     pub lifetime: Option<usize>,
+    /// No chain or set can be added.
+    pub lacks_nft: bool,
     pub writes: usize,
+    pub sweeps: Vec<Sweep>,
     /// Of virtual servers.
     pub listings: usize,
     /// Writes that the real kernel would have refused too.
@@ -164,6 +167,9 @@ fn change(state: &mut State, change: &Change) -> Result<(), String> {
 
 impl Kernel for Fake {
     async fn ensure(&mut self, layout: &Layout) -> Result<bool, nft::Error> {
+        if self.lacks_nft {
+            return Err(injected().into());
+        }
         self.transact(|state| {
             for set in &layout.sets {
                 state.sets.entry(set.name.to_string()).or_default();
@@ -298,5 +304,7 @@ impl Kernel for Fake {
         false
     }
 
-    fn sweep(&mut self, _: Sweep) {}
+    fn sweep(&mut self, sweep: Sweep) {
+        self.sweeps.push(sweep);
+    }
 }

@@ -1,6 +1,7 @@
 //! Whatever happened before, the kernel ends up as if it had been programmed from nothing.
 
 mod drift;
+mod failures;
 mod fake;
 mod neighbours;
 mod objects;

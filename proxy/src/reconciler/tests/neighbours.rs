@@ -4,7 +4,7 @@ use portway_ipvs::{Scheduler, VirtualServer};
 
 use super::*;
 use crate::{
-    model::{Kind, Origin, Protocol, Service, ServicePort, Socket},
+    model::{Protocol, Socket},
     reconciler::service_id,
 };
 
@@ -20,17 +20,7 @@ async fn a_front_from_the_nftables_path_is_no_claim_to_a_virtual_server() {
     let mut state = State::default();
     let front = foreign(&mut state, 80);
     let theirs = state.servers[&front].clone();
-    let mut service = Service::new(ObjectKey::new(Origin::Api, Kind::Service, "ns", "web"));
-    service.cluster_ips = [[10, 96, 0, 1].into()].into();
-    service.external_ips = [front.address].into();
-    service.ports = Box::new([ServicePort {
-        name: "".into(),
-        protocol: Protocol::Tcp,
-        port: 80,
-        target_port: None,
-        node_port: None,
-    }]);
-    let objects = Objects::from([(service.key.clone(), Object::Service(service))]);
+    let objects = objects::exposed_at(front);
     for path in [DataPath::Nftables, DataPath::Ipvs] {
         state = Proxy::start(state, path, &objects).await.settle().await;
         assert_eq!(state.servers.get(&front), Some(&theirs), "on {path:?}");

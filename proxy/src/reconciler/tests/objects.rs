@@ -4,7 +4,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use crate::{
-    model::{Object, Origin},
+    model::{Kind, Object, ObjectKey, Origin, Service, ServicePort, Socket},
     source::manifests,
 };
 
@@ -112,4 +112,19 @@ fn slice(rng: &mut Rng, number: u8) -> Value {
         },
         "addressType": family, "ports": ports, "endpoints": some(rng, 6, endpoint),
     })
+}
+
+/// One Service with a ClusterIP, and this as its external front.
+pub fn exposed_at(front: Socket) -> super::Objects {
+    let mut service = Service::new(ObjectKey::new(Origin::Api, Kind::Service, "ns", "web"));
+    service.cluster_ips = [[10, 96, 0, 1].into()].into();
+    service.external_ips = [front.address].into();
+    service.ports = Box::new([ServicePort {
+        name: "".into(),
+        protocol: front.protocol,
+        port: front.port,
+        target_port: None,
+        node_port: None,
+    }]);
+    [(service.key.clone(), Object::Service(service))].into()
 }
