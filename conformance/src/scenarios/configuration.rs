@@ -350,6 +350,10 @@ fn read_only_sysctls_are_explained(t: &Case) -> Result<()> {
     );
 
     host.sh(init)?;
+    // The proxy may not load these two, and IPVS must not.
+    for scheduler in ["lblc", "lblcr"] {
+        host.sysctl(&format!("net.ipv4.vs.{scheduler}_expiration"))?;
+    }
     let output = host.output(&in_container)?;
     ensure!(
         output.code == Some(0) && !output.stderr.contains("cannot set net."),

@@ -11,6 +11,7 @@ mod clusterset_dns;
 mod companion;
 mod configuration;
 mod controller_manager;
+mod data_path;
 mod dns_names;
 mod doctor;
 mod draining;
@@ -66,6 +67,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(companion::scenarios());
     all.extend(configuration::scenarios());
     all.extend(controller_manager::scenarios());
+    all.extend(data_path::scenarios());
     all.extend(doctor::scenarios());
     all.extend(dns_names::scenarios());
     all.extend(draining::scenarios());

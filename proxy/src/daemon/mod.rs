@@ -6,16 +6,19 @@ mod inputs;
 mod listing;
 mod observers;
 mod pacing;
+mod path;
 mod sync;
 
 use anyhow::{Context, bail};
-use portway_ipvs::{Client, Error};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-pub(crate) use self::inputs::KINDS;
+pub(crate) use self::{
+    inputs::KINDS,
+    path::{choose_path, ipvs_if_loaded},
+};
 use crate::{
-    config::{Config, Mode},
+    config::Config,
     host, http,
     reconciler::{DataPath, Settings},
     takeover::{Lock, Neighbour},
@@ -41,8 +44,11 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
 
 /// Does only what takes more privileges than the proxy itself.
 pub async fn init_only(config: &Config) -> anyhow::Result<()> {
-    let (path, mut ipvs) = choose_path(config.mode).await?;
-    if !host::tune(config, ipvs.as_mut().filter(|_| path == DataPath::Ipvs)).await {
+    let mut ipvs = path::wanted_ipvs(config.mode).await?;
+    if ipvs.is_some() {
+        host::preload_schedulers().await;
+    }
+    if !host::tune(config, ipvs.as_mut()).await {
         bail!("some node settings could not be made; see the warnings above");
     }
     Ok(())
@@ -57,6 +63,7 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         path = path.name(),
         "starting"
     );
+    path::warn_of_scheduler(path, config.policy.scheduler.algorithm);
     let _lock = Lock::acquire().await?;
     let (health, metrics) = (Health::new(config.sync_period), Metrics::new());
     let (queries, started) = observers::start(config, path, health.clone(), &metrics);
@@ -100,38 +107,5 @@ pub(crate) fn settings(config: &Config, path: DataPath) -> Settings {
         node_port_range: config.node_port_range.clone(),
         drain_timeout: config.drain_timeout,
         sync_period: config.sync_period,
-    }
-}
-
-/// A client for IPVS if it is loaded. It is never loaded just to look for leftovers.
-pub(crate) async fn ipvs_if_loaded() -> Result<Option<Client>, Error> {
-    // Connecting would load it.
-    if !std::path::Path::new("/proc/net/ip_vs").exists() {
-        return Ok(None);
-    }
-    match Client::connect().await {
-        Err(Error::Unavailable) => Ok(None),
-        connected => connected.map(Some),
-    }
-}
-
-pub(crate) async fn choose_path(mode: Mode) -> anyhow::Result<(DataPath, Option<Client>)> {
-    if mode == Mode::Nftables {
-        info!("using the nftables data path, as configured");
-        return Ok((DataPath::Nftables, ipvs_if_loaded().await?));
-    }
-    match host::connect_ipvs().await {
-        Ok(client) => {
-            info!("using the IPVS data path, since the kernel has IPVS");
-            Ok((DataPath::Ipvs, Some(client)))
-        }
-        Err(Error::Unavailable) if mode == Mode::Auto => {
-            info!("using the nftables data path, since the kernel has no IPVS");
-            Ok((DataPath::Nftables, None))
-        }
-        Err(Error::Unavailable) => bail!(
-            "proxy mode ipvs is set, but the kernel has no IPVS: load it with `modprobe ip_vs` (or use a kernel with CONFIG_IP_VS), or set --proxy-mode nftables"
-        ),
-        Err(error) => Err(error.into()),
     }
 }

@@ -6,7 +6,7 @@ use tracing::{debug, warn};
 
 use super::engine::Engine;
 use crate::{
-    catalog::{Dependency, Interest},
+    catalog::{Catalog, Dependency, Interest},
     model::{Family, HealthCheck, Kind, NodePortAddresses, Origin, Role, ServiceKey},
     plan,
     reconciler::{Ranges, Report},
@@ -21,7 +21,7 @@ impl Engine {
         let start = Instant::now();
         let listed = self.handles.listing.may_program(Origin::Api, start);
         self.backlog.extend(self.catalog.take_dirty());
-        let keys: Vec<_> = match listed {
+        let mut keys: Vec<_> = match listed {
             true => std::mem::take(&mut self.backlog).into_iter().collect(),
             false => self
                 .backlog
@@ -36,14 +36,8 @@ impl Engine {
         }
         self.follow_own_node(listed, first);
 
-        // Everything else on a new node waits for these, so they wait for nothing else.
-        let (urgent, rest): (Vec<_>, Vec<_>) =
-            keys.iter().partition(|key| first && self.is_urgent(key));
         let mut ended = HashSet::new();
-        for batch in urgent
-            .chunks(SERVICES_PER_COMMIT)
-            .chain(rest.chunks(SERVICES_PER_COMMIT))
-        {
+        for batch in batches(&self.catalog, &mut keys, first) {
             let checks: Vec<_> = batch
                 .iter()
                 .map(|key| self.stage(key, &mut ended))
@@ -86,17 +80,6 @@ impl Engine {
     fn awaits_kube_proxy(&self) -> bool {
         self.neighbour.situation().starting
             && (self.reconciler.orphans()).any(|front| self.catalog.service_at(front).is_some())
-    }
-
-    fn is_urgent(&self, key: &ServiceKey) -> bool {
-        let serves_dns = || {
-            self.catalog
-                .service(key)
-                .is_some_and(|it| it.ports.iter().any(|port| port.port == 53))
-        };
-        key.is_api_service()
-            || (key.namespace.ends_with("-system") || key.namespace.ends_with("dns"))
-                && serves_dns()
     }
 
     fn follow_own_node(&mut self, listed: bool, first: bool) {
@@ -165,5 +148,67 @@ impl Engine {
                 _ => {}
             }
         }
+    }
+}
+
+/// Everything else on a new node waits for the API server and DNS, so those wait for nothing else.
+fn batches<'a>(
+    catalog: &Catalog,
+    keys: &'a mut [ServiceKey],
+    first: bool,
+) -> impl Iterator<Item = &'a [ServiceKey]> + use<'a> {
+    let mut urgent = 0;
+    for index in 0..keys.len() {
+        if first && is_urgent(catalog, &keys[index]) {
+            keys.swap(urgent, index);
+            urgent += 1;
+        }
+    }
+    let (urgent, rest) = keys.split_at(urgent);
+    (urgent.chunks(SERVICES_PER_COMMIT)).chain(rest.chunks(SERVICES_PER_COMMIT))
+}
+
+fn is_urgent(catalog: &Catalog, key: &ServiceKey) -> bool {
+    let serves_dns =
+        || (catalog.service(key)).is_some_and(|it| it.ports.iter().any(|port| port.port == 53));
+    key.is_api_service()
+        || (key.namespace.ends_with("-system") || key.namespace.ends_with("dns")) && serves_dns()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Object, Policy, Protocol, Service, ServicePort, Update};
+
+    #[test]
+    fn the_api_server_and_dns_get_the_first_commit_to_themselves() {
+        let mut catalog = Catalog::new(Policy::default());
+        let mut add = |namespace, name: &str, port| {
+            let key = ServiceKey::new(Origin::Api, Kind::Service, namespace, name);
+            let mut service = Service::new(key.clone());
+            service.ports = Box::new([ServicePort {
+                name: "".into(),
+                protocol: Protocol::Udp,
+                port,
+                target_port: None,
+                node_port: None,
+            }]);
+            catalog.apply(Update::Apply(Object::Service(service)));
+            key
+        };
+        let mut keys = Vec::from_iter((0..300).map(|n| add("shop", &format!("web-{n}"), 53)));
+        keys.push(add("kube-system", "metrics", 443));
+        let urgent = [
+            add("default", "kubernetes", 443),
+            add("kube-system", "kube-dns", 53),
+        ];
+        keys.extend(urgent.clone());
+
+        let batches = Vec::from_iter(batches(&catalog, &mut keys, true));
+        assert_eq!(batches[0], urgent);
+        assert_eq!(
+            Vec::from_iter(batches.iter().map(|it| it.len())),
+            [2, 250, 51]
+        );
     }
 }

@@ -117,7 +117,7 @@ fn judge_ipvs(mode: Mode, ipvs: Option<Result<(), Error>>) -> (DataPath, Finding
         Some(Err(Error::Unavailable)) => check
             .warn(
                 "the kernel has no IPVS, so nftables is used: no traffic counters, max-connections or least-connection scheduling",
-                "accept that with --proxy-mode=nftables, or load the module on the node and restart portway",
+                "accept that with --proxy-mode=nftables --nodeport-addresses=all, or load the module on the node and restart portway",
             )
             .with(load),
         Some(Err(error)) => check.skip(error),

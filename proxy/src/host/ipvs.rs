@@ -8,13 +8,14 @@ use crate::{config::Host, model::Role};
 
 /// Linux sends the first keepalive probe after two hours and gives up 11 minutes later.
 const TCP_TIMEOUT: u32 = 2 * 3600 + 15 * 60;
+const CONNTRACK: &str = "net.ipv4.vs.conntrack";
 const CONN_REUSE_MODE: &str = "net.ipv4.vs.conn_reuse_mode";
 /// Before this, rescheduling a reused port dropped its SYN and cost the client a second.
 const REUSE_FIXED: [u32; 2] = [5, 9];
 
 /// Those that must be 1, and what happens otherwise.
 pub(crate) const SYSCTLS: [(&str, &str); 3] = [
-    ("net.ipv4.vs.conntrack", "masqueraded connections will fail"),
+    (CONNTRACK, "masqueraded connections will fail"),
     (
         "net.ipv4.vs.expire_nodest_conn",
         "flows to a removed backend will hang",
@@ -34,6 +35,12 @@ pub async fn connect_ipvs() -> Result<Client, Error> {
         }
         result => result,
     }
+}
+
+/// Whether IPVS keeps its connections in conntrack, or can be told to.
+pub fn ipvs_can_masquerade() -> bool {
+    let sysctls = Sysctls::under("/");
+    sysctls.number(CONNTRACK) != Some(0) || sysctls.is_writable(CONNTRACK)
 }
 
 pub(super) fn tune_sysctls(sysctls: &mut Sysctls, host: &Host, role: Role) {

@@ -15,7 +15,11 @@ use tokio::process::Command;
 
 #[cfg(test)]
 pub(crate) use self::sysctls::tests::fake_kernel;
-pub use self::{allocator::tune_allocator, ipvs::connect_ipvs, schedulers::prepare_scheduler};
+pub use self::{
+    allocator::tune_allocator,
+    ipvs::{connect_ipvs, ipvs_can_masquerade},
+    schedulers::{preload_schedulers, prepare_scheduler},
+};
 pub(crate) use self::{
     ipvs::SYSCTLS as IPVS_SYSCTLS, ports::overlaps as overlaps_ephemeral_ports, sysctls::Sysctls,
 };

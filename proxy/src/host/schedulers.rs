@@ -10,11 +10,21 @@ use portway_ipvs::Scheduler;
 
 use super::load_module;
 
+const HAZARDOUS: [&str; 2] = ["lblc", "lblcr"];
+
 /// Whether a virtual server may be given this scheduler.
 pub async fn prepare_scheduler(scheduler: Scheduler) -> bool {
-    if !matches!(scheduler.as_str(), "lblc" | "lblcr") {
-        return true;
+    !HAZARDOUS.contains(&scheduler.as_str()) || load(scheduler.as_str()).await
+}
+
+/// For a proxy that will not have the right to load modules. Best effort.
+pub async fn preload_schedulers() {
+    for scheduler in HAZARDOUS {
+        load(scheduler).await;
     }
+}
+
+async fn load(scheduler: &str) -> bool {
     let setting = format!("/proc/sys/net/ipv4/vs/{scheduler}_expiration");
     let is_loaded = || Path::new(&setting).exists();
     let module = format!("ip_vs_{scheduler}");

@@ -35,6 +35,10 @@ impl Sysctls {
         self.text(name)?.parse().ok()
     }
 
+    pub fn is_writable(&self, name: &str) -> bool {
+        OpenOptions::new().write(true).open(self.path(name)).is_ok()
+    }
+
     /// `effect` says what happens if the value cannot be set.
     pub fn set(&mut self, name: &str, value: u64, effect: &str) -> bool {
         let set = ensure(&self.path(name), name, value, effect);

@@ -66,6 +66,11 @@ impl Algorithm {
         matches!(self, Self::Sh | Self::Mh)
     }
 
+    /// Whether nftables cannot express it.
+    pub fn needs_ipvs(self) -> bool {
+        !matches!(self, Self::Rr | Self::Wrr) && !self.hashes_source()
+    }
+
     /// The nearest algorithm that honours weights.
     pub fn weighted(self) -> Self {
         match self {
