@@ -320,3 +320,37 @@ pub fn text(bytes: &[u8]) -> &str {
         .unwrap_or_default()
         .trim_end_matches('\0')
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_byte_panics_or_reads_past_the_datagram() {
+        let mut writer = Writer::default();
+        for kind in [SUBSYSTEM << 8, NLMSG_ERROR] {
+            writer.message(kind, 0, 1, |it| {
+                it.string(TABLE_NAME, "ours");
+                it.nest(2, |it| it.attribute(1, &[7; 5]));
+            });
+        }
+        let read = |datagram: &[u8]| -> usize {
+            let ours = messages(datagram).filter(|it| {
+                let payload = it.payload().get(4..).unwrap_or_default();
+                let nested = attributes(payload).flat_map(|(_, value)| attributes(value));
+                assert!(nested.map(|(_, it)| it.len()).sum::<usize>() <= payload.len());
+                error_code(it).is_none() && concerns(it, "ours")
+            });
+            ours.count()
+        };
+        assert!(read(&writer.bytes) > 0);
+        for index in 0..writer.bytes.len() {
+            assert!(read(&writer.bytes[..index]) < 2);
+            for value in 0..=u8::MAX {
+                let mut damaged = writer.bytes.clone();
+                damaged[index] = value;
+                assert!(read(&damaged) <= 2);
+            }
+        }
+    }
+}

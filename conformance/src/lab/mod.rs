@@ -33,7 +33,7 @@ pub struct Options {
     job: Option<Job>,
     /// Run the scenarios whose names contain one of these
     names: Vec<String>,
-    /// Run every scenario
+    /// Run every scenario that concerns the proxy's data path
     #[arg(long, conflicts_with = "names")]
     all: bool,
     /// Print the names and run nothing

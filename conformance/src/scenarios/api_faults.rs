@@ -9,11 +9,12 @@ use crate::wait::patience;
 
 pub fn scenarios() -> Vec<Scenario> {
     [
-        scenario(a_frozen_server_is_noticed_and_a_new_token_is_read),
+        scenario(a_frozen_server_is_noticed_and_a_new_token_is_read).whatever_the_path(),
         scenario(nothing_is_pruned_while_the_slices_are_late),
-        scenario(an_expired_watch_a_broken_list_and_a_garbled_object_stop_nothing),
+        scenario(an_expired_watch_a_broken_list_and_a_garbled_object_stop_nothing)
+            .whatever_the_path(),
     ]
-    .map(|it| it.own_world().portway_only().whatever_the_path())
+    .map(|it| it.own_world().portway_only())
     .into()
 }
 

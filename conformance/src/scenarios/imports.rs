@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use crate::cluster::Producer::{Aws, Cilium, Gke, Mcs, Reference};
+use crate::world::has_line;
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
@@ -37,6 +38,11 @@ fn a_clusterset_ip_reaches_each_member_on_its_own_port(t: &Case) -> Result<()> {
             .seen_from(&client)?;
         t.node(node).reaches(&web.front(80), &[&a, &b])?;
     }
+
+    let status = t
+        .node(A)
+        .portway(&format!("status {}/web", t.namespace), 0)?;
+    has_line(&status, &[&format!("{}:9090", b.host.ips.v4), "two"])?;
 
     let client = t.pod(A)?;
     slices.iter().try_for_each(|slice| t.api.delete(slice))?;

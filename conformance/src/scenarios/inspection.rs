@@ -148,6 +148,14 @@ fn status_shows_health_and_live_connections(t: &Case) -> Result<()> {
         counted && failed && port["traffic"]["open"] == 2 && of(port, &a)["probe"] == "passing"
     })?;
 
+    shows(&|port| of(port, &a)["weight"] == 1 && of(port, &dead)["weight"] == 0)?;
+    if t.kind.uses_ipvs() {
+        shows(&|port| {
+            let rate = &port["traffic"]["perSecond"]["bytesOut"];
+            flows[0].carry(1000, 5000).is_ok() && rate.as_u64() > Some(0)
+        })?;
+    }
+
     let text = node.portway(&format!("status {}", t.namespace), 0)?;
     has_line(&text, &["/web", "1/2", "1 probe failed"])?;
     has_line(&text, &["/empty", "REFUSED"])?;

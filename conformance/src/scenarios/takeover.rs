@@ -157,17 +157,25 @@ impl<'a> RoundTrip<'a> {
             portway.is_ready()?;
         }
         let flows = open(&clients, &fronts)?;
-        let on_ipvs = self.portway.uses_ipvs() && self.kube_proxy != Kind::KubeProxyNftables;
-        let arguments = [
-            "portway",
-            "cleanup",
-            "--after-kube-proxy",
-            "--drain-timeout=1s",
-        ];
+        let arguments = ["portway", "cleanup", "--after-kube-proxy"];
         let cleanup = t.spawn(node, "cleanup", &arguments)?;
         cleanup.logs(&["waiting for kube-proxy"])?;
         portway.stop()?;
         self.start_kube_proxy()?;
+        let mut flows = Some(flows);
+        let drains = self.portway.uses_ipvs() && self.kube_proxy == Kind::KubeProxyIptables;
+        if let Some(flows) = flows.take_if(|_| drains) {
+            eventually(|| {
+                let servers = node.sh("ipvsadm -Sn")?;
+                let ours = format!("-t {}:80 ", web.cluster_ips()[0]);
+                let drained = |line: &str| line.contains(&ours) && line.ends_with("-w 0");
+                ensure!(servers.lines().any(drained), "no drain has begun");
+                Ok(())
+            })?;
+            let streams = datagrams_carry_on(flows, &b)?;
+            throughout(Duration::from_secs(3), || streams.still_reach(&b))
+                .context("during the rollback")?;
+        }
         ensure!(cleanup.exits()?.success(), "{}", cleanup.log());
 
         let state = node.kernel_state()?;
@@ -175,9 +183,7 @@ impl<'a> RoundTrip<'a> {
             ensure!(!state.contains(ours), "{ours} stayed");
         }
         clients[1].still_reaches(&fronts, &[&b])?;
-        if on_ipvs && !self.kube_proxy.uses_ipvs() {
-            datagrams_carry_on(flows, &b)?;
-        } else {
+        if let Some(flows) = flows {
             flows.still_reach(&b).context("after the rollback")?;
         }
         lost_nothing(loads)

@@ -295,6 +295,43 @@ proptest! {
 }
 
 #[test]
+fn a_damaged_file_is_read_or_refused_by_name() {
+    let values = [
+        "-1",
+        "1e99",
+        "99999999999999999999",
+        "[[]]",
+        "{a: b}",
+        "*x",
+        "&x",
+        "\"",
+        "\0",
+        "é",
+        "::/0",
+    ];
+    let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..500 {
+        let mut lines: Vec<_> = KUBEADM.lines().map(str::to_owned).collect();
+        let line = &mut lines[rng.usize(..KUBEADM.lines().count())];
+        let value = line.find(':').map_or(0, |colon| colon + 1);
+        line.truncate(if rng.bool() {
+            value
+        } else {
+            rng.usize(..=line.len())
+        });
+        *line += &format!(" {}", values[rng.usize(..values.len())]);
+        let damaged = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&damaged, lines.join("\n")).unwrap();
+        let path = damaged.path().display().to_string();
+        if let Err(error) = flags(&format!("--config {path}")) {
+            assert!(error.to_string().contains(&path), "{error}");
+            refused += 1;
+        }
+    }
+    assert!((100..500).contains(&refused), "{refused} were refused");
+}
+
+#[test]
 fn the_manual_names_every_setting() {
     let page = |name| {
         fs::read_to_string(format!("{}/../docs/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()

@@ -115,6 +115,17 @@ async fn stalled_clients_make_way_for_a_health_check() {
 }
 
 #[tokio::test]
+async fn a_client_that_never_finishes_its_request_is_closed() {
+    let (_port, address) = reserve();
+    tokio::spawn(health_server(address, &Health::new(DEADLINE)));
+    get(address, "/livez").await;
+    let mut slow = TcpStream::connect(address).await.unwrap();
+    slow.write_all(b"GET /livez HTTP/1.1\r\n").await.unwrap();
+    let closed = timeout(DEADLINE, slow.read(&mut [0])).await;
+    assert_eq!(closed.unwrap().unwrap(), 0);
+}
+
+#[tokio::test]
 async fn a_taken_port_is_fatal_on_request() {
     let (port, address) = reserve();
     port.listen(1).unwrap();
