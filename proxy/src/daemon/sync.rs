@@ -1,6 +1,6 @@
 //! One sync: plans the Services that changed, and commits them.
 
-use std::{collections::HashSet, time::Instant};
+use std::{collections::HashSet, ops::RangeInclusive, time::Instant};
 
 use tracing::{debug, warn};
 
@@ -14,7 +14,9 @@ use crate::{
 };
 
 /// Bounds the memory that a cold start needs, and the size of a transaction.
-const SERVICES_PER_COMMIT: usize = 250;
+const SERVICES_PER_COMMIT: RangeInclusive<usize> = 250..=2000;
+/// The kernel walks every front at each commit that adds one, so many commits take quadratic time.
+const COMMITS: usize = 40;
 
 impl Engine {
     pub(super) async fn sync(&mut self, report: &mut Report) {
@@ -165,7 +167,9 @@ fn batches<'a>(
         }
     }
     let (urgent, rest) = keys.split_at(urgent);
-    (urgent.chunks(SERVICES_PER_COMMIT)).chain(rest.chunks(SERVICES_PER_COMMIT))
+    let (least, most) = SERVICES_PER_COMMIT.into_inner();
+    let size = rest.len().div_ceil(COMMITS).clamp(least, most);
+    urgent.chunks(size).chain(rest.chunks(size))
 }
 
 fn is_urgent(catalog: &Catalog, key: &ServiceKey) -> bool {
@@ -210,5 +214,15 @@ mod tests {
             Vec::from_iter(batches.iter().map(|it| it.len())),
             [2, 250, 51]
         );
+    }
+
+    #[test]
+    fn commits_grow_with_the_cluster_up_to_a_bound() {
+        let catalog = Catalog::new(Policy::default());
+        let key = ServiceKey::new(Origin::Api, Kind::Service, "shop", "web");
+        for (services, commits) in [(1000, 4), (20_000, 40), (100_000, 50)] {
+            let mut keys = vec![key.clone(); services];
+            assert_eq!(batches(&catalog, &mut keys, true).count(), commits);
+        }
     }
 }
