@@ -9,15 +9,14 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use netlink_packet_core::NetlinkBuffer;
-use nftables::expr::MetaKey;
 use nftables::stmt::NATFamily;
 use nftables::types::{NfChainType, NfHook};
 use nix::errno::Errno;
 use portway_nft::rule::{
-    ACCEPT, DROP, Expression, Family, Hook, REJECT, RESET, Statement, and, any_of, assign, concat,
-    ct, ct_original, ct_reply, destination_port, destination_type, dispatch, dnat, has, header, is,
-    is_in, is_not, is_not_in, jump, learn, look_up, masquerade, meta, number, or, prefix, range,
-    source_type, word,
+    ACCEPT, DROP, Expression, Family, Hook, MetaKey, REJECT, RESET, Statement, and, any_of, assign,
+    concat, ct, ct_original, ct_reply, destination_port, destination_type, dispatch, dnat, has,
+    header, is, is_in, is_not, is_not_in, jump, learn, look_up, masquerade, meta, number, or,
+    prefix, range, source_type, word,
 };
 use portway_nft::wire::{attributes, error_code, find, messages, text};
 use portway_nft::{
@@ -35,7 +34,7 @@ constants! {
 aliases! {
     Family = NATFamily;
     Hook = NfHook;
-    portway_nft::rule::MetaKey = MetaKey;
+    MetaKey = nftables::expr::MetaKey;
     Expression = nftables::expr::Expression<'static>;
     Statement = nftables::stmt::Statement<'static>;
 }
