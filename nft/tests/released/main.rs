@@ -4,7 +4,7 @@
 //! Never edit the list to make a change pass. Re-export what moved, and leave a deprecated shim
 //! for what was deleted.
 
-#![allow(deprecated, dead_code, unused_imports)]
+#![allow(deprecated, dead_code, unused_imports, unused_qualifications)]
 #![allow(clippy::type_complexity, clippy::too_many_arguments)]
 
 #[macro_use]
