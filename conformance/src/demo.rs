@@ -6,9 +6,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::lab::checkout;
 use crate::net::{CLUSTER_CIDR, LAN, Network, Node, VIP_CIDR};
-use crate::traffic::{Dial, Front};
+use crate::support::checkout;
+use crate::traffic::{Dial, Frontend};
 use crate::world::Kind;
 
 const MANIFEST: &str = "examples/demo.yaml";
@@ -51,11 +51,11 @@ pub fn run(kind: Kind, logs: &Path, out: &mut dyn Write) -> Result<()> {
         &logs.join("portway.log"),
     )?;
 
-    let front = Front::new([VIP_CIDR.nth(1).v4], 6379).tcp();
-    pod.reaches(&front, &[&backends[0], &backends[1]])
+    let frontend = Frontend::new([VIP_CIDR.nth(1).v4], 6379).tcp();
+    pod.reaches(&frontend, &[&backends[0], &backends[1]])
         .with_context(|| portway.log())?;
     writeln!(out, "\nA pod at {} connects four times:", pod.ips.v4)?;
-    for target in front.targets()?.repeat(4) {
+    for target in frontend.targets()?.repeat(4) {
         let reply = pod.ask(target, Dial::default())?;
         writeln!(
             out,

@@ -1,9 +1,19 @@
 //! A lab that judges a Kubernetes service proxy by where real packets end up.
 //!
-//! [`net`] builds hosts out of network namespaces, [`traffic`] sends packets between them and
-//! [`cluster`] writes objects to a real API server. A [`world`] joins the three and runs the proxy
-//! under test, [`scenarios`] state the rules, and [`lab`] seals, boots and schedules it all.
-//! [`bench`](mod@bench) measures proxies in the same worlds, and [`kubelet`] runs the image in them.
+//! A module imports only from lower levels.
+//!
+//! | Level | Module | Job |
+//! |---|---|---|
+//! | 0 | [`support`] | Child processes, waiting, the checkout's files |
+//! | 1 | [`net`] | Hosts and links, made of network namespaces |
+//! | 2 | [`cluster`] | A real control plane, and a client for it |
+//! | 2 | [`traffic`] | Servers that say who they are, and clients that check who answered |
+//! | 3 | [`world`] | A network, an API server, its objects and the proxies under test |
+//! | 4 | [`kubelet`] | Runs the container image in a world |
+//! | 4 | [`demo`] | What `hack/demo` shows |
+//! | 5 | [`scenarios`] | The rules that a proxy is judged by |
+//! | 5 | [`bench`](mod@bench) | Measures proxies in the same worlds |
+//! | 6 | [`lab`] | Seals, boots and schedules it all |
 
 pub mod bench;
 pub mod cluster;
@@ -11,8 +21,7 @@ pub mod demo;
 pub mod kubelet;
 pub mod lab;
 pub mod net;
-pub mod process;
 pub mod scenarios;
+pub mod support;
 pub mod traffic;
-pub mod wait;
 pub mod world;

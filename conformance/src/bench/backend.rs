@@ -23,7 +23,7 @@ pub const HTTP_PORT: u16 = 8081;
 pub const FIRST: u32 = 1;
 
 /// It stops when dropped.
-pub struct Backend {
+pub struct BenchServer {
     /// The one that answers connections.
     pub thread: Pid,
     listener: Arc<TcpListener>,
@@ -32,7 +32,7 @@ pub struct Backend {
     floods: Arc<AtomicBool>,
 }
 
-impl Backend {
+impl BenchServer {
     pub fn start(host: &Host) -> Result<Self> {
         let range = ADDRESSES.to_string();
         host.run(&["ip", "route", "add", "local", &range, "dev", "lo"])?;
@@ -95,7 +95,7 @@ fn answer_requests(listener: &TcpListener) {
     }
 }
 
-impl Drop for Backend {
+impl Drop for BenchServer {
     fn drop(&mut self) {
         // This wakes the threads, although the datagram socket reports an error.
         let _ = SockRef::from(&*self.listener).shutdown(Shutdown::Both);

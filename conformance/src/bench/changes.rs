@@ -15,7 +15,7 @@ use super::results::Figure;
 use super::session::{Budget, Samples, Session};
 use super::storage::Etcd;
 use crate::net::{Node, SERVICE_CIDR};
-use crate::wait::{in_parallel, lock};
+use crate::support::wait::{in_parallel, lock};
 
 /// A prime, so that successive changes go to different Services all over the range.
 const STRIDE: u64 = 7919;

@@ -14,12 +14,12 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use socket2::Socket;
 
-use super::backend::{self, Backend};
+use super::backend::{self, BenchServer};
 use super::results::{Figure, quantile};
 use super::session::{Samples, Session};
 use super::{dataset, probe};
 use crate::net::{Host, Node};
-use crate::wait::patience;
+use crate::support::wait::timeout;
 
 /// Many short ones, since the machine's speed changes within a second.
 const ROUNDS: usize = 200;
@@ -31,7 +31,7 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 struct Way<'a> {
     client: &'a Host,
     addresses: Vec<SocketAddr>,
-    backend: &'a Backend,
+    backend: &'a BenchServer,
     /// The session that it speaks for; the control speaks for all.
     session: Option<usize>,
     set_up: Figure,
@@ -53,7 +53,7 @@ pub fn measure(sessions: &[Session]) -> Result<Vec<Samples>> {
     let of = |index| {
         let own = taken
             .iter()
-            .filter(|(it, _)| it.is_none_or(|it| it == index));
+            .filter(|(only, _)| only.is_none_or(|only| only == index));
         own.map(|(_, sample)| *sample).collect()
     };
     Ok((0..sessions.len()).map(of).collect())
@@ -101,9 +101,12 @@ type Taken = (Option<usize>, (Figure, f64));
 /// Where the scheduler puts client and server matters more than any rule, so both are pinned.
 fn take_turns(ways: &[Way]) -> Result<Vec<Taken>> {
     let allowed = sched_getaffinity(THIS_THREAD)?;
-    let mut cores = (0..CpuSet::count()).filter(|&it| allowed.is_set(it) == Ok(true));
+    let mut cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
     let own = cores.next().context("no core")?;
-    let pin_servers = |core| ways.iter().try_for_each(|it| pin(it.backend.thread, core));
+    let pin_servers = |core| {
+        ways.iter()
+            .try_for_each(|way| pin(way.backend.thread, core))
+    };
     // In a new order each round, since a way finds the caches as the one before left them.
     let (rng, mut order) = (&mut fastrand::Rng::with_seed(1), Vec::from_iter(ways));
     let mut taken = Vec::new();
@@ -141,8 +144,8 @@ fn pin(thread: Pid, core: usize) -> Result<()> {
 /// Returns the connection after the backend's greeting, and how long the handshake took.
 fn connect(address: SocketAddr) -> Result<(Socket, Duration)> {
     let (mut socket, peer) = (probe::stream_socket()?, address.into());
-    socket.set_write_timeout(Some(patience()))?;
-    socket.set_read_timeout(Some(patience()))?;
+    socket.set_write_timeout(Some(timeout()))?;
+    socket.set_read_timeout(Some(timeout()))?;
     let start = Instant::now();
     let connected = socket.connect(&peer);
     let time = start.elapsed();

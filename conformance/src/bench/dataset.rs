@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::backend;
 use crate::cluster::Api;
 use crate::net::{Node, SERVICE_CIDR};
-use crate::wait::answer;
+use crate::support::wait::answer;
 
 pub const NAMESPACES: u32 = 20;
 pub const PORT: u16 = 80;

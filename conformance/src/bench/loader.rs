@@ -14,8 +14,8 @@ use super::dataset::{Dataset, NAMESPACES, Name, Shape, Slice};
 use super::{backend, usage};
 use crate::cluster::Api;
 use crate::net::{Pair, SERVICE_CIDR};
+use crate::support::wait::eventually;
 use crate::traffic::{Protocol, Target};
-use crate::wait::eventually;
 
 const PORT: u16 = 6400;
 

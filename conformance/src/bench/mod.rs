@@ -42,10 +42,10 @@ use results::Results;
 pub enum Job {
     /// Measure portway beside kube-proxy. Start it through hack/bench
     #[command(hide = true)]
-    Bench(options::Options),
+    Bench(options::BenchOptions),
     /// Change Services without pause, and fail on a leak. Start it through hack/soak
     #[command(hide = true)]
-    Soak(soak::Options),
+    Soak(soak::SoakOptions),
 }
 
 /// Where a job runs.
@@ -81,7 +81,7 @@ impl Job {
     }
 }
 
-fn benchmark(options: &options::Options, lab: &Lab) -> Result<bool> {
+fn benchmark(options: &options::BenchOptions, lab: &Lab) -> Result<bool> {
     let mut results = Results::open(&options.results)?;
     results.describe_machine(lab.emulated, lab.portway)?;
     let dataset = Dataset::new(lab.api);
@@ -101,13 +101,20 @@ fn benchmark(options: &options::Options, lab: &Lab) -> Result<bool> {
             let patch = json!({ "spec": { "externalIPs": ["198.18.0.1"] } });
             dataset.patch_service(&Name::of(0), patch)?;
         }
-        let together = Vec::from_iter(plans.iter().filter(|it| it.parts.contains(&Part::Connect)));
+        let together = Vec::from_iter(
+            plans
+                .iter()
+                .filter(|plan| plan.parts.contains(&Part::Connect)),
+        );
         if !together.is_empty() {
             println!("{shape}, connections");
             let outcome = session::run_together(&together, options, lab, &dataset, &mut results);
             check(outcome, &results)?;
         }
-        for plan in plans.iter().filter(|it| it.parts != [Part::Connect].into()) {
+        for plan in plans
+            .iter()
+            .filter(|plan| plan.parts != [Part::Connect].into())
+        {
             println!("{shape}, {}", results::title(plan.proxy));
             let outcome = session::run(plan, options, lab, &dataset, &mut results);
             check(outcome, &results)?;

@@ -31,7 +31,7 @@ pub enum Part {
 
 /// A size is a number of Services with five endpoints each, or SERVICESxENDPOINTS.
 #[derive(clap::Args)]
-pub struct Options {
+pub struct BenchOptions {
     /// What to measure [default: everything]
     #[arg(value_enum)]
     parts: Vec<Part>,
@@ -89,7 +89,10 @@ pub struct Options {
 }
 
 pub fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|it| (0.1..1e6).contains(it));
+    let seconds = text
+        .parse()
+        .ok()
+        .filter(|seconds| (0.1..1e6).contains(seconds));
     seconds
         .map(Duration::from_secs_f64)
         .ok_or_else(|| "expected a number of seconds, such as 30 or 0.5".to_owned())
@@ -102,7 +105,7 @@ pub struct Plan {
     pub parts: BTreeSet<Part>,
 }
 
-impl Options {
+impl BenchOptions {
     /// In order of size, so that the data set only grows.
     pub fn sessions(&self, emulated: bool, has_ipvs: bool) -> Vec<Plan> {
         let runs_here = |proxy: &Kind| match proxy.uses_ipvs() {

@@ -129,7 +129,7 @@ fn answer(attempts: &mut VecDeque<Socket>, limit: Duration) -> Result<Option<Ipv
         Ok(_) | Err(Errno::EINTR) => {}
         Err(error) => return Err(error.into()),
     }
-    let ended = watched.iter().position(|it| it.any() == Some(true));
+    let ended = watched.iter().position(|socket| socket.any() == Some(true));
     let mut octets = [0; 4];
     Ok(ended
         .and_then(|index| attempts.remove(index))

@@ -13,7 +13,7 @@ use super::backend::HTTP_PORT;
 use super::changes::Wide;
 use super::results::Figure;
 use super::session::{Samples, Session};
-use crate::wait::eventually;
+use crate::support::wait::eventually;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 

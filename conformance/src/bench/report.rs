@@ -33,7 +33,9 @@ pub fn markdown(results: &Results) -> String {
                 let series = results
                     .series
                     .get(&Key::new(emulated, proxy, shape, figure));
-                series.map(|it| it.summary(figure)).unwrap_or_default()
+                series
+                    .map(|series| series.summary(figure))
+                    .unwrap_or_default()
             }));
             text += &row(&cells);
         }

@@ -250,7 +250,10 @@ impl Results {
         let figures: BTreeSet<_> = samples.iter().map(|(figure, _)| *figure).collect();
         figures.into_iter().try_for_each(|figure| {
             let own = samples.iter().filter(|(other, _)| *other == figure);
-            self.set(key(figure), Series::Samples(own.map(|it| it.1).collect()))
+            self.set(
+                key(figure),
+                Series::Samples(own.map(|sample| sample.1).collect()),
+            )
         })
     }
 

@@ -5,7 +5,7 @@
 use anyhow::Result;
 
 use super::Lab;
-use super::backend::{self, Backend};
+use super::backend::{self, BenchServer};
 use super::usage;
 use crate::net::Node::{A, B};
 use crate::net::{CLUSTER_CIDR, Host};
@@ -16,7 +16,7 @@ pub struct Rig {
     pub outside: Host,
     /// Reaches the endpoints without passing node A.
     pub control: Host,
-    pub backend: Backend,
+    pub backend: BenchServer,
     world: World,
 }
 
@@ -38,7 +38,7 @@ impl Rig {
             pod,
             outside,
             control,
-            backend: Backend::start(world.node(B))?,
+            backend: BenchServer::start(world.node(B))?,
             world,
         })
     }

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 
 use super::dataset::{self, Dataset, Shape};
-use super::options::{Options, Part, Plan};
+use super::options::{BenchOptions, Part, Plan};
 use super::probe::{self, ANY, Over, Prober};
 use super::results::{Figure, Key, Results, Series, title};
 use super::rig::Rig;
 use super::{Lab, changes, connections, loader, probing, usage};
 use crate::net::Host;
+use crate::support::wait::in_parallel;
 use crate::traffic::Target;
-use crate::wait::in_parallel;
 use crate::world::Proxy;
 
 /// Services that must answer before a start counts as done.
@@ -25,7 +25,7 @@ pub type Samples = Vec<(Figure, f64)>;
 
 /// A running proxy that serves the whole data set.
 pub struct Session<'a> {
-    pub options: &'a Options,
+    pub options: &'a BenchOptions,
     pub dataset: &'a Dataset,
     pub shape: Shape,
     pub rig: Rig,
@@ -35,7 +35,7 @@ pub struct Session<'a> {
 
 pub fn run(
     plan: &Plan,
-    options: &Options,
+    options: &BenchOptions,
     lab: &Lab,
     dataset: &Dataset,
     results: &mut Results,
@@ -90,7 +90,7 @@ pub fn run(
 /// they differ.
 pub fn run_together(
     plans: &[&Plan],
-    options: &Options,
+    options: &BenchOptions,
     lab: &Lab,
     dataset: &Dataset,
     results: &mut Results,
@@ -111,7 +111,12 @@ pub fn run_together(
 }
 
 impl<'a> Session<'a> {
-    fn start(plan: &Plan, options: &'a Options, lab: &Lab, dataset: &'a Dataset) -> Result<Self> {
+    fn start(
+        plan: &Plan,
+        options: &'a BenchOptions,
+        lab: &Lab,
+        dataset: &'a Dataset,
+    ) -> Result<Self> {
         let Shape {
             services,
             endpoints,

@@ -14,7 +14,7 @@ use super::results::quantile;
 use super::rig::Rig;
 use super::{Lab, loader, usage};
 use crate::net::{Node, SERVICE_CIDR};
-use crate::wait::{eventually, patience};
+use crate::support::wait::{eventually, timeout};
 use crate::world::{Kind, Proxy};
 
 const READINGS: u32 = 30;
@@ -25,7 +25,7 @@ const MEMORY_SLACK: f64 = 1.05;
 const DESCRIPTOR_SLACK: f64 = 2.0;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct SoakOptions {
     /// How long to churn
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
     duration: Duration,
@@ -48,7 +48,7 @@ struct Churn<'a> {
     visitors: VecDeque<Name>,
 }
 
-pub fn run(options: &Options, lab: &Lab) -> Result<bool> {
+pub fn run(options: &SoakOptions, lab: &Lab) -> Result<bool> {
     let kind = options.proxy.unwrap_or_else(super::default_portway);
     ensure!(kind.is_portway(), "the soak is for portway");
     loader::load(lab.control_plane, options.size)?;
@@ -60,7 +60,7 @@ pub fn run(options: &Options, lab: &Lab) -> Result<bool> {
     let mut churn = Churn {
         rig: &rig,
         dataset: &dataset,
-        prober: Prober::new(&proxy, patience(), lab.emulated),
+        prober: Prober::new(&proxy, timeout(), lab.emulated),
         shape: options.size,
         visitors: VecDeque::new(),
     };
@@ -85,7 +85,7 @@ pub fn run(options: &Options, lab: &Lab) -> Result<bool> {
 
 impl Churn<'_> {
     /// Returns the readings of memory and of descriptors.
-    fn run(&mut self, options: &Options, proxy: &Proxy) -> Result<(Vec<f64>, Vec<f64>)> {
+    fn run(&mut self, options: &SoakOptions, proxy: &Proxy) -> Result<(Vec<f64>, Vec<f64>)> {
         let (start, mut rounds) = (Instant::now(), 0);
         let (mut memory, mut descriptors) = (Vec::new(), Vec::new());
         for reading in 1..=READINGS {
@@ -150,7 +150,7 @@ impl Churn<'_> {
     }
 }
 
-/// Each kind of front in turn. The number of kinds divides [`VISITORS`], so the mix stays the same.
+/// Each kind of frontend in turn. The number of kinds divides [`VISITORS`], so the mix stays the same.
 fn visitor_spec(n: u32) -> String {
     let port = format!(r#"{{"name":"http","port":{}}}"#, dataset::PORT);
     let external = Node::A.routed_cidr().nth(1 + n % 60_000).v4;
@@ -183,7 +183,7 @@ fn kernel_words(rig: &Rig) -> Result<BTreeMap<String, i64>> {
     );
     for word in state
         .split([' ', '\t', '\n', ','])
-        .filter(|it| !it.is_empty())
+        .filter(|line| !line.is_empty())
     {
         let word = if word.parse::<u64>().is_ok() {
             "NUMBER"

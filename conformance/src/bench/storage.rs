@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::dataset::{Name, Shape, Slice, cluster_ip, loaded_slice, node_port, spec};
 use crate::cluster::Api;
-use crate::wait::{answer, block_on, eventually};
+use crate::support::wait::{answer, block_on, eventually};
 
 /// etcd takes 128 operations in a transaction.
 const PUTS_PER_WRITE: usize = 100;
@@ -20,7 +20,7 @@ const SERVICE_FIELDS: &str = r#"{"f:metadata":{"f:labels":{".":{},"f:app":{}}},"
 const SLICE_FIELDS: &str = r#"{"f:addressType":{},"f:endpoints":{},"f:metadata":{"f:labels":{".":{},"f:kubernetes.io/service-name":{}}},"f:ports":{}}"#;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum Resource {
     Slice,
     /// The record of a ClusterIP.
     Address,
@@ -44,7 +44,8 @@ impl Etcd {
 
     fn put(&self, objects: Vec<(String, String)>) -> Result<()> {
         let puts = objects.into_iter().map(|(key, value)| {
-            let [key, value] = [format!("{PREFIX}/{key}"), value].map(|it| ByteString(it.into()));
+            let [key, value] =
+                [format!("{PREFIX}/{key}"), value].map(|text| ByteString(text.into()));
             json!({ "requestPut": { "key": key, "value": value } })
         });
         let body = serde_json::to_vec(&json!({ "success": Vec::from_iter(puts) }))?;
@@ -61,24 +62,24 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
     let new = first_new..services.end;
     // Addresses first, or the API server would set about repairing the Services.
     for (kind, services) in [
-        (Kind::Address, new.clone()),
-        (Kind::Service, new),
-        (Kind::Slice, services),
+        (Resource::Address, new.clone()),
+        (Resource::Service, new),
+        (Resource::Slice, services),
     ] {
         let mut last = None;
         for batch in Vec::from_iter(services).chunks(PUTS_PER_WRITE) {
-            let objects = Vec::from_iter(batch.iter().map(|&it| object(kind, it, shape)));
+            let objects = Vec::from_iter(batch.iter().map(|&service| object(kind, service, shape)));
             last = objects.last().map(|(key, _)| key.clone());
             etcd.put(objects)?;
         }
         let Some(last) = last else { continue };
         let Name { namespace, name } = Name::of(shape.services - 1);
         let path = match kind {
-            Kind::Slice => {
+            Resource::Slice => {
                 format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices/{name}-0")
             }
-            Kind::Address => format!("/apis/networking.k8s.io/v1/{last}"),
-            Kind::Service => format!("/api/v1/namespaces/{namespace}/services/{name}"),
+            Resource::Address => format!("/apis/networking.k8s.io/v1/{last}"),
+            Resource::Service => format!("/api/v1/namespaces/{namespace}/services/{name}"),
         };
         eventually(|| {
             let request =
@@ -86,7 +87,7 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
             let text = answer(api.client().request_text(request))?;
             let endpoints = text.matches("targetRef").count();
             ensure!(
-                kind != Kind::Slice || endpoints == shape.endpoints as usize,
+                kind != Resource::Slice || endpoints == shape.endpoints as usize,
                 "the cache has {text}"
             );
             Ok(())
@@ -96,19 +97,19 @@ pub fn store(api: &Api, services: Range<u32>, first_new: u32, shape: Shape) -> R
 }
 
 /// The key and value of one of a Service's objects.
-fn object(kind: Kind, service: u32, shape: Shape) -> (String, String) {
+fn object(kind: Resource, service: u32, shape: Shape) -> (String, String) {
     let (id, ip) = (Name::of(service), cluster_ip(service).ip());
     let Name { namespace, name } = &id;
     match kind {
-        Kind::Slice => stored_slice(service, &loaded_slice(&id, service, shape)),
-        Kind::Address => (
+        Resource::Slice => stored_slice(service, &loaded_slice(&id, service, shape)),
+        Resource::Address => (
             format!("ipaddresses/{ip}"),
             format!(
                 r#"{{"apiVersion":"networking.k8s.io/v1","kind":"IPAddress","metadata":{{"name":"{ip}",{},"labels":{{"ipaddress.kubernetes.io/ip-family":"IPv4","ipaddress.kubernetes.io/managed-by":"ipallocator.k8s.io"}}}},"spec":{{"parentRef":{{"group":"","resource":"services","namespace":"{namespace}","name":"{name}"}}}}}}"#,
                 stamp(kind, service)
             ),
         ),
-        Kind::Service => (
+        Resource::Service => (
             format!("services/specs/{namespace}/{name}"),
             format!(
                 r#"{{"apiVersion":"v1","kind":"Service",{}"name":"{name}","labels":{{"app":"{name}"}}}},"spec":{{"clusterIP":"{ip}","clusterIPs":["{ip}"],"ipFamilies":["IPv4"],"ipFamilyPolicy":"SingleStack","selector":{{"app":"{name}"}},{}}}}}"#,
@@ -121,13 +122,18 @@ fn object(kind: Kind, service: u32, shape: Shape) -> (String, String) {
 
 fn stored_slice(service: u32, slice: &Slice) -> (String, String) {
     let Name { namespace, name } = slice.service;
-    let stored = metadata(Kind::Slice, service, "discovery.k8s.io/v1", SLICE_FIELDS);
+    let stored = metadata(
+        Resource::Slice,
+        service,
+        "discovery.k8s.io/v1",
+        SLICE_FIELDS,
+    );
     let text = slice.text().replacen(r#""metadata":{"#, &stored, 1);
     (format!("endpointslices/{namespace}/{name}-0"), text)
 }
 
 /// The start of `metadata`, with what the API server would have added.
-fn metadata(kind: Kind, service: u32, version: &str, fields: &str) -> String {
+fn metadata(kind: Resource, service: u32, version: &str, fields: &str) -> String {
     format!(
         r#""metadata":{{"namespace":"{}",{},"managedFields":[{{"manager":"bench","operation":"Update","apiVersion":"{version}","time":"{CREATED}","fieldsType":"FieldsV1","fieldsV1":{fields}}}],"#,
         Name::of(service).namespace,
@@ -135,7 +141,7 @@ fn metadata(kind: Kind, service: u32, version: &str, fields: &str) -> String {
     )
 }
 
-fn stamp(kind: Kind, service: u32) -> String {
+fn stamp(kind: Resource, service: u32) -> String {
     let kind = kind as u8;
     format!(
         r#""uid":"00000000-0000-4000-800{kind}-{service:012x}","creationTimestamp":"{CREATED}""#

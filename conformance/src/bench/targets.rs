@@ -128,7 +128,7 @@ impl Subject<'_> {
             Figure::ThroughputClusterIp | Figure::ThroughputNodePort => Figure::ThroughputControl,
             _ => return Some(self.results.series.get(&key)?.median()),
         };
-        let [own, control] = [key, Key { figure, ..key }].map(|it| self.results.series.get(&it));
+        let [own, control] = [key, Key { figure, ..key }].map(|key| self.results.series.get(&key));
         let (Series::Samples(own), Series::Samples(control)) = (own?, control?) else {
             return None;
         };

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::process::Process;
+use crate::support::process::Process;
 
 /// `/proc` counts in hundredths of a second on every architecture that we run on.
 const TICK: Duration = Duration::from_millis(10);

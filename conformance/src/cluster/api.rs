@@ -15,8 +15,8 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::Request;
 use serde_json::{Value, json};
 
-use crate::lab::control_plane::{ADMIN_TOKEN, kubeconfig};
-use crate::wait::{answer, block_on, eventually, within};
+use super::control_plane::{ADMIN_TOKEN, kubeconfig};
+use crate::support::wait::{answer, block_on, eventually, within};
 
 const RBAC_KINDS: [&str; 5] = [
     "ServiceAccount",

@@ -1,11 +1,8 @@
-//! The API server's side of a scenario.
+//! A real control plane, an administrator's client for it, and a proxy that injects faults before it.
 
 mod api;
-mod imports;
-mod producers;
-mod service;
+pub mod control_plane;
+mod fault_proxy;
 
 pub use api::{Api, parse_yaml};
-pub use imports::{Import, import_crd};
-pub use producers::Producer;
-pub use service::{Service, ServiceSpec};
+pub use fault_proxy::{ApiFaults, FaultProxy};

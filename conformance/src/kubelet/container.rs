@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use super::pod::Sandbox;
 use super::{items, text};
 use crate::net::{Host, SERVICE_CIDR};
-use crate::process::Process;
+use crate::support::process::Process;
 use crate::world::World;
 
 /// A bind mount.

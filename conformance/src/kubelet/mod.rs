@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 pub use image::Image;
 
 use crate::net::Node;
-use crate::wait::{answer, eventually};
+use crate::support::wait::{answer, eventually};
 use crate::world::{Case, Kind, Proxy};
 use pod::Pod;
 

@@ -18,7 +18,7 @@ const COLUMNS: [(Kind, &str); 4] = [
 ];
 
 /// Whether each scenario passed, by name.
-pub type Results = BTreeMap<String, bool>;
+pub type PassedByName = BTreeMap<String, bool>;
 
 fn path(logs: &Path, proxy: Kind) -> PathBuf {
     logs.join(format!("{proxy:?}.json"))
@@ -30,13 +30,13 @@ pub fn forget(logs: &Path, proxy: Kind) {
 }
 
 /// Empty for a proxy that has not been run.
-pub fn load(logs: &Path, proxy: Kind) -> Result<Results> {
+pub fn load(logs: &Path, proxy: Kind) -> Result<PassedByName> {
     let text = fs::read_to_string(path(logs, proxy)).unwrap_or_else(|_| "{}".to_owned());
     Ok(serde_json::from_str(&text)?)
 }
 
 /// Adds to what is saved, so that single scenarios can be run again.
-pub fn save(logs: &Path, proxy: Kind, results: &Results) -> Result<()> {
+pub fn save(logs: &Path, proxy: Kind, results: &PassedByName) -> Result<()> {
     let mut all = load(logs, proxy)?;
     all.extend(results.clone());
     Ok(fs::write(
@@ -57,7 +57,7 @@ pub fn table(logs: &Path, scenarios: &[Scenario]) -> Result<String> {
             COLUMNS.map(|(_, title)| title).join(" | ")
         )
     };
-    let row = |label: &str, cell: &dyn Fn(&Results) -> String| {
+    let row = |label: &str, cell: &dyn Fn(&PassedByName) -> String| {
         format!(
             "| {label} | {} |\n",
             columns.iter().map(cell).collect::<Vec<_>>().join(" | ")
@@ -89,7 +89,7 @@ pub fn table(logs: &Path, scenarios: &[Scenario]) -> Result<String> {
             let reason = difference
                 .map(|reason| format!(": {reason}"))
                 .unwrap_or_default();
-            let verdict = |results: &Results| {
+            let verdict = |results: &PassedByName| {
                 results
                     .get(name)
                     .map_or("-", |&passed| if passed { "pass" } else { "**fail**" })
@@ -101,7 +101,7 @@ pub fn table(logs: &Path, scenarios: &[Scenario]) -> Result<String> {
     Ok(text)
 }
 
-fn score(results: &Results, prefix: &str) -> String {
+fn score(results: &PassedByName, prefix: &str) -> String {
     let run = || results.iter().filter(|(name, _)| name.starts_with(prefix));
     match run().count() {
         0 => "-".to_owned(),

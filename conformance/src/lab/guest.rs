@@ -9,8 +9,8 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 use super::watchdog;
-use crate::process::Process;
-use crate::wait::eventually;
+use crate::support::process::Process;
+use crate::support::wait::eventually;
 
 /// The loopback address of the sealed namespace, as QEMU shows it to the guest.
 pub const HOST: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 2, 2));

@@ -5,14 +5,13 @@
 //! 3. Guest: does the work on a kernel that has IPVS.
 
 mod comparison;
-pub mod control_plane;
 mod guest;
 mod runner;
 mod script;
 mod seal;
 mod watchdog;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -20,9 +19,9 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 
 use crate::bench::{self, Job};
+use crate::cluster::control_plane::{self, ControlPlane};
 use crate::scenarios::{self, Scenario};
 use crate::world::Kind;
-use control_plane::ControlPlane;
 
 const STAGE: &str = "PORTWAY_LAB_STAGE";
 
@@ -68,8 +67,8 @@ pub struct Options {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     worlds: u8,
     /// How long to wait for something that should happen
-    #[arg(long, value_name = "SECONDS", default_value_t = 90)]
-    patience: u64,
+    #[arg(long, alias = "patience", value_name = "SECONDS", default_value_t = 90)]
+    timeout: u64,
     /// Print no logs or kernel state on failure
     #[arg(long)]
     brief: bool,
@@ -85,11 +84,6 @@ pub struct Options {
     /// Where the emulator's firmware is, if it is not installed
     #[arg(long, hide = true, value_delimiter = ':')]
     firmware: Vec<PathBuf>,
-}
-
-/// A file of the checkout, such as `examples/demo.yaml`.
-pub fn checkout(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
 impl Options {
@@ -133,7 +127,7 @@ impl Options {
     }
 
     /// How many worlds run at a time.
-    fn lanes(&self, scenarios: &[Scenario]) -> u16 {
+    fn workers(&self, scenarios: &[Scenario]) -> u16 {
         let own = scenarios
             .iter()
             .filter(|scenario| scenario.own_world)
@@ -157,7 +151,7 @@ pub fn run(options: &Options) -> Result<bool> {
         print!("{}", comparison::table(&options.logs, &scenarios)?);
         return Ok(true);
     }
-    crate::wait::set_patience(Duration::from_secs(options.patience));
+    crate::support::wait::set_timeout(Duration::from_secs(options.timeout));
     let directory = options.run_directory()?;
     match env::var(STAGE).as_deref() {
         Ok("guest") => {
@@ -171,7 +165,7 @@ pub fn run(options: &Options) -> Result<bool> {
             seal::furnish()?;
             let with_controllers = scenarios.iter().any(|scenario| scenario.controller_manager);
             let start =
-                || ControlPlane::start(&directory, options.lanes(&scenarios), with_controllers);
+                || ControlPlane::start(&directory, options.workers(&scenarios), with_controllers);
             let _control_plane = (!options.demo).then(start).transpose()?;
             if options.job.is_some() {
                 let directory = directory.clone();
@@ -210,7 +204,7 @@ fn work(options: &Options, scenarios: &[Scenario], api_host: std::net::IpAddr) -
     if let Some(archive) = &options.image {
         crate::kubelet::Image::unpack(archive)?;
     }
-    let connect = |lane| control_plane::connect(&directory, api_host, lane);
+    let connect = |worker| control_plane::connect(&directory, api_host, worker);
     if options.demo {
         crate::demo::run(options.proxy, &directory, &mut std::io::stdout()).map(|()| true)
     } else if let Some(job) = &options.job {

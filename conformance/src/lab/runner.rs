@@ -7,19 +7,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::comparison::{self, Results};
+use super::comparison::{self, PassedByName};
 use super::{Options, watchdog};
 use crate::cluster::Api;
 use crate::scenarios::Scenario;
-use crate::wait::{in_parallel, lock, patience};
+use crate::support::wait::{in_parallel, lock, timeout};
 use crate::world::{Case, Kind, World};
 
 struct Run<'a> {
     options: &'a Options,
-    passed: Mutex<Results>,
+    passed: Mutex<PassedByName>,
 }
 
-/// The first lane runs the shared world; then all lanes take the scenarios that need their own.
+/// The first worker runs the shared world; then all workers take the scenarios that need their own.
 pub fn run(
     scenarios: &[Scenario],
     options: &Options,
@@ -41,14 +41,19 @@ pub fn run(
         directory.display()
     );
 
-    in_parallel(0..options.lanes(scenarios), |lane| {
-        let api = connect(lane)?;
+    in_parallel(0..options.workers(scenarios), |worker| {
+        let api = connect(worker)?;
         for (kind, name) in [
             (None, "shared"),
             (Some(Kind::PortwayNftables), "shared-nftables"),
         ] {
-            let group = || shared.iter().copied().filter(|(_, it)| it.kind == kind);
-            if lane == 0 && group().next().is_some() {
+            let group = || {
+                shared
+                    .iter()
+                    .copied()
+                    .filter(|(_, scenario)| scenario.kind == kind)
+            };
+            if worker == 0 && group().next().is_some() {
                 let world = World::new(&api, kind.unwrap_or(options.proxy), &directory.join(name))?;
                 for proxy in world.start_proxies(&[])? {
                     if !world.kind.is_portway() {
@@ -85,7 +90,7 @@ fn drain<T>(
 impl Run<'_> {
     fn judge(&self, world: &World, number: usize, scenario: &Scenario) -> Result<()> {
         // Well past the longest single wait, which says more when it fails.
-        let limit = (patience() * 8).max(Duration::from_secs(600));
+        let limit = (timeout() * 8).max(Duration::from_secs(600));
         // A thread cannot be stopped, so the whole run must go.
         let give_up = || {
             println!("FAILED  {} is still running after {limit:?}", scenario.name);

@@ -6,8 +6,8 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::Options;
-use super::control_plane::ADMIN_TOKEN;
 use crate::cluster::Api;
+use crate::cluster::control_plane::ADMIN_TOKEN;
 use crate::net::Node::{A, B};
 use crate::world::World;
 

@@ -44,7 +44,7 @@ pub fn follow(
 ) -> Result<()> {
     let (sender, lines) = mpsc::channel();
     thread::spawn(move || {
-        (BufReader::new(console).split(b'\n')).try_for_each(|it| sender.send(it))
+        (BufReader::new(console).split(b'\n')).try_for_each(|line| sender.send(line))
     });
     loop {
         match lines.recv_timeout(silence) {

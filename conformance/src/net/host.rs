@@ -12,8 +12,8 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use super::Pair;
-use crate::process::Process;
-use crate::wait::{block_on, eventually, patience};
+use crate::support::process::Process;
+use crate::support::wait::{block_on, eventually, timeout};
 
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 
@@ -54,7 +54,7 @@ impl Host {
             ("net.ipv6.conf.all.accept_dad", "0"),
             ("net.ipv6.conf.default.accept_dad", "0"),
             ("net.ipv6.conf.default.router_solicitations", "0"),
-            // A packet sent before its front is programmed would draw a redirect around the node.
+            // A packet sent before its frontend is programmed would draw a redirect around the node.
             ("net.ipv4.conf.all.accept_redirects", "0"),
             ("net.ipv4.conf.default.accept_redirects", "0"),
             ("net.ipv6.conf.default.accept_redirects", "0"),
@@ -142,7 +142,7 @@ impl Host {
             .stderr(Stdio::piped());
         let output = block_on(async {
             let child = self.enter(|| command.kill_on_drop(true).spawn())?;
-            anyhow::Ok(tokio::time::timeout(patience(), child.wait_with_output()).await??)
+            anyhow::Ok(tokio::time::timeout(timeout(), child.wait_with_output()).await??)
         });
         let output = output.with_context(|| format!("running {argv:?} on {}", self.name))?;
         Ok(Output {

@@ -8,7 +8,7 @@ use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::{Handle, LinkBridge, LinkBridgePort, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
 use super::{Host, Pair, Range};
-use crate::wait::block_on;
+use crate::support::wait::block_on;
 
 impl Host {
     fn netlink(&self, what: &str, job: impl AsyncFnOnce(Handle) -> Result<()>) -> Result<()> {

@@ -1,112 +1,34 @@
-//! The rules that a proxy is judged by, one file per topic.
+//! The rules that a proxy is judged by: one folder per subject, and in it one file per topic.
 
-mod address_guards;
-mod affinity;
-mod annotations;
-mod api_faults;
-mod balancing;
-mod changes;
-mod cluster_ip;
-mod clusterset_dns;
-mod companion;
-mod configuration;
-mod controller_manager;
-mod data_path;
-mod dns_names;
-mod doctor;
-mod draining;
-mod external;
-mod failover;
-mod faults;
-mod fixtures;
-mod health_check_port;
-mod health_ports;
-mod host_names;
-mod import_setup;
-mod imports;
-mod inspection;
-pub mod install;
-mod ipvs_client;
-mod karmada;
-mod large_packets;
-mod leftovers;
-mod local_detection;
-mod lvscare;
-mod manifests;
-mod masquerade;
-mod monitoring;
-mod neighbours;
-mod node_port;
-mod probes;
-mod redis;
-mod repair;
-mod restart;
-mod rolling_update;
-mod selection;
-mod source_ranges;
-mod statistics;
-mod submariner;
-mod takeover;
-mod topology;
-mod traffic_policy;
-mod udp_flows;
+mod coexistence;
+mod components;
+mod connections;
+mod extensions;
+mod mechanism;
+mod multicluster;
+mod operations;
+mod resilience;
+mod services;
 
 use anyhow::Result;
+
+pub use mechanism::Mechanism;
+pub use operations::install;
 
 use crate::world::{Case, Kind};
 
 pub fn all() -> Vec<Scenario> {
-    let mut all = Vec::new();
-    all.extend(address_guards::scenarios());
-    all.extend(affinity::scenarios());
-    all.extend(annotations::scenarios());
-    all.extend(api_faults::scenarios());
-    all.extend(balancing::scenarios());
-    all.extend(changes::scenarios());
-    all.extend(cluster_ip::scenarios());
-    all.extend(clusterset_dns::scenarios());
-    all.extend(companion::scenarios());
-    all.extend(configuration::scenarios());
-    all.extend(controller_manager::scenarios());
-    all.extend(data_path::scenarios());
-    all.extend(doctor::scenarios());
-    all.extend(dns_names::scenarios());
-    all.extend(draining::scenarios());
-    all.extend(external::scenarios());
-    all.extend(failover::scenarios());
-    all.extend(faults::scenarios());
-    all.extend(fixtures::scenarios());
-    all.extend(health_check_port::scenarios());
-    all.extend(health_ports::scenarios());
-    all.extend(host_names::scenarios());
-    all.extend(import_setup::scenarios());
-    all.extend(imports::scenarios());
-    all.extend(inspection::scenarios());
-    all.extend(ipvs_client::scenarios());
-    all.extend(karmada::scenarios());
-    all.extend(large_packets::scenarios());
-    all.extend(leftovers::scenarios());
-    all.extend(local_detection::scenarios());
-    all.extend(lvscare::scenarios());
-    all.extend(manifests::scenarios());
-    all.extend(masquerade::scenarios());
-    all.extend(neighbours::scenarios());
-    all.extend(monitoring::scenarios());
-    all.extend(node_port::scenarios());
-    all.extend(probes::scenarios());
-    all.extend(redis::scenarios());
-    all.extend(repair::scenarios());
-    all.extend(restart::scenarios());
-    all.extend(rolling_update::scenarios());
-    all.extend(selection::scenarios());
-    all.extend(source_ranges::scenarios());
-    all.extend(statistics::scenarios());
-    all.extend(submariner::scenarios());
-    all.extend(takeover::scenarios());
-    all.extend(topology::scenarios());
-    all.extend(traffic_policy::scenarios());
-    all.extend(udp_flows::scenarios());
-    all
+    let subjects = [
+        services::scenarios(),
+        connections::scenarios(),
+        extensions::scenarios(),
+        multicluster::scenarios(),
+        resilience::scenarios(),
+        coexistence::scenarios(),
+        operations::scenarios(),
+        components::scenarios(),
+    ];
+    subjects.into_iter().flatten().collect()
 }
 
 /// What a scenario file needs.
@@ -116,21 +38,20 @@ pub mod prelude {
     pub use anyhow::{Context, Result, bail, ensure};
     pub use serde_json::{Value, json};
 
-    pub use super::{Scenario, scenario};
-    pub use crate::cluster::{Service, ServiceSpec};
-    pub use crate::lab::checkout;
+    pub use super::{Mechanism, Scenario, scenario};
     pub use crate::net::Node::{self, A, B};
     pub use crate::net::{CLUSTER_CIDR, Host, LAN, Pair, Range, SERVICE_CIDR, VIP_CIDR};
+    pub use crate::support::checkout;
+    pub use crate::support::wait::{at_length, eventually, in_parallel, throughout, within};
     pub use crate::traffic::Protocol::{self, Sctp, Tcp, Udp};
-    pub use crate::traffic::{Backend, Dial, Front, Target};
-    pub use crate::wait::{at_length, eventually, in_parallel, throughout, within};
-    pub use crate::world::{Case, Kind, World};
+    pub use crate::traffic::{Backend, Dial, Frontend, Target};
+    pub use crate::world::{Case, Kind, Service, ServiceSpec, World};
 }
 
 type Check = dyn Fn(&Case) -> Result<()> + Sync;
 
 pub struct Scenario {
-    /// `topic::function`.
+    /// `file::function`.
     pub name: String,
     pub run: Box<Check>,
     pub own_world: bool,
@@ -141,16 +62,16 @@ pub struct Scenario {
     /// Stands in for the proxy under test.
     pub kind: Option<Kind>,
     pub difference: Option<&'static str>,
+    /// Set on the scenarios of the quick set.
+    pub mechanism: Option<Mechanism>,
 }
 
 /// A scenario that shares a world and its two running proxies with others, so it must leave the
 /// nodes and the proxies as they are.
 pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario {
     let path = std::any::type_name::<F>();
-    let name = path
-        .split_once("scenarios::")
-        .map_or(path, |(_, name)| name)
-        .to_owned();
+    let start = path.rmatch_indices("::").nth(1).map_or(0, |(at, _)| at + 2);
+    let name = path[start..].to_owned();
     Scenario {
         name,
         run: Box::new(run),
@@ -161,6 +82,7 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         controller_manager: false,
         kind: None,
         difference: None,
+        mechanism: None,
     }
 }
 
@@ -221,6 +143,15 @@ impl Scenario {
     pub fn differs(self, reason: &'static str) -> Self {
         Self {
             difference: Some(reason),
+            ..self
+        }
+    }
+
+    /// Puts the scenario in the quick set, which every `hack/test` runs on a kernel with IPVS, as
+    /// a proof of `mechanism`. The others run there only with `--full`.
+    pub fn covers(self, mechanism: Mechanism) -> Self {
+        Self {
+            mechanism: Some(mechanism),
             ..self
         }
     }

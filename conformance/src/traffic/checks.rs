@@ -1,13 +1,13 @@
-//! What scenarios assert about traffic. Each check covers every target of a front.
+//! What scenarios assert about traffic. Each check covers every target of a frontend.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Backend, Connection, Dial, Front, Outcome, Reply, Target, pace};
+use super::{Backend, Connection, Dial, Frontend, Outcome, Reply, Target, pace};
 use crate::net::{Host, Node, Pair};
-use crate::wait::{eventually, in_parallel};
+use crate::support::wait::{eventually, in_parallel};
 
 /// Silence for this long counts as a drop. It spans one retransmitted SYN.
 const SILENCE: Duration = Duration::from_millis(1500);
@@ -24,8 +24,8 @@ fn growing_timeouts() -> impl FnMut() -> Duration {
 
 impl Host {
     /// Waits until new connections are answered by all of `backends` and by nothing else.
-    pub fn reaches(&self, front: &Front, backends: &[&Backend]) -> Result<Replies> {
-        let replies = in_parallel(front.targets()?, |target| {
+    pub fn reaches(&self, frontend: &Frontend, backends: &[&Backend]) -> Result<Replies> {
+        let replies = in_parallel(frontend.targets()?, |target| {
             let mut timeout = growing_timeouts();
             let replies = eventually(|| {
                 // The first may have begun before the rules were there, and missed its translation.
@@ -45,8 +45,8 @@ impl Host {
     }
 
     /// As [`Self::reaches`], but it must be so already: one miss fails.
-    pub fn still_reaches(&self, front: &Front, backends: &[&Backend]) -> Result<Replies> {
-        let replies = in_parallel(front.targets()?, |target| {
+    pub fn still_reaches(&self, frontend: &Frontend, backends: &[&Backend]) -> Result<Replies> {
+        let replies = in_parallel(frontend.targets()?, |target| {
             let replies = self.sample(target, backends, Dial::default());
             replies.with_context(|| {
                 format!(
@@ -81,28 +81,28 @@ impl Host {
     }
 
     /// Waits until connections are refused at once.
-    pub fn is_refused(&self, front: &Front) -> Result<()> {
-        self.fails(front, "be refused", SILENCE, |outcome| {
+    pub fn is_refused(&self, frontend: &Frontend) -> Result<()> {
+        self.fails(frontend, "be refused", SILENCE, |outcome| {
             *outcome == Outcome::Refused
         })
     }
 
-    /// Waits until connections meet silence. So do those to a front that is not programmed yet:
+    /// Waits until connections meet silence. So do those to a frontend that is not programmed yet:
     /// first show that it works for someone else, or that it did.
-    pub fn is_dropped(&self, front: &Front) -> Result<()> {
-        self.fails(front, "be dropped", SILENCE, |outcome| {
+    pub fn is_dropped(&self, frontend: &Frontend) -> Result<()> {
+        self.fails(frontend, "be dropped", SILENCE, |outcome| {
             *outcome == Outcome::TimedOut
         })
     }
 
     /// Waits until nothing answers, whichever way. The caution at [`Self::is_dropped`] applies.
-    pub fn cannot_reach(&self, front: &Front) -> Result<()> {
-        self.fails(front, "not answer", SILENCE, |_| true)
+    pub fn cannot_reach(&self, frontend: &Frontend) -> Result<()> {
+        self.fails(frontend, "not answer", SILENCE, |_| true)
     }
 
     fn fails(
         &self,
-        front: &Front,
+        frontend: &Frontend,
         rule: &str,
         timeout: Duration,
         expected: fn(&Outcome) -> bool,
@@ -112,7 +112,7 @@ impl Host {
             Err(outcome) if expected(&outcome) => Ok(()),
             Err(outcome) => bail!(outcome),
         };
-        in_parallel(front.targets()?, |target| {
+        in_parallel(frontend.targets()?, |target| {
             eventually(|| in_parallel([target; 2], attempt))
                 .with_context(|| format!("from {}, {target} should {rule}", self.name))
         })?;
@@ -120,8 +120,8 @@ impl Host {
     }
 
     /// Makes `count` connections to each target, which must all be answered.
-    pub fn tally(&self, front: &Front, count: usize) -> Result<Replies> {
-        let replies = in_parallel(front.targets()?, |target| {
+    pub fn tally(&self, frontend: &Frontend, count: usize) -> Result<Replies> {
+        let replies = in_parallel(frontend.targets()?, |target| {
             let replies: Result<Vec<_>, _> = (0..count)
                 .map(|_| self.ask(target, Dial::default()))
                 .collect();
@@ -131,12 +131,12 @@ impl Host {
     }
 
     /// Waits until new connections are shared in these proportions, give or take 7 points.
-    pub fn splits(&self, front: &Front, shares: &[(&Backend, usize)]) -> Result<()> {
+    pub fn splits(&self, frontend: &Frontend, shares: &[(&Backend, usize)]) -> Result<()> {
         let backends: Vec<_> = shares.iter().map(|(backend, _)| *backend).collect();
-        self.reaches(front, &backends)?;
+        self.reaches(frontend, &backends)?;
         let total: usize = shares.iter().map(|(_, share)| share).sum();
         eventually(|| {
-            let replies = self.tally(front, 80)?;
+            let replies = self.tally(frontend, 80)?;
             for (backend, share) in shares {
                 let percent = replies.of(backend).0.len() * 100 / replies.0.len();
                 let expected = share * 100 / total;
@@ -152,8 +152,8 @@ impl Host {
     }
 
     /// Opens one lasting flow to each target, waiting until it is answered.
-    pub fn open(&self, front: &Front) -> Result<Flows> {
-        let flows = in_parallel(front.targets()?, |target| {
+    pub fn open(&self, frontend: &Frontend) -> Result<Flows> {
+        let flows = in_parallel(frontend.targets()?, |target| {
             let mut timeout = growing_timeouts();
             let flow = eventually(|| {
                 let connection = self.connect(target, Dial::within(timeout()))?;

@@ -13,9 +13,9 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::task::JoinSet;
 
-use super::{Front, Protocol};
+use super::{Frontend, Protocol};
 use crate::net::{Host, Node, Pair};
-use crate::wait::{RUNTIME, block_on, lock};
+use crate::support::wait::{RUNTIME, block_on, lock};
 
 const LARGEST_ANSWER: usize = 1 << 24;
 
@@ -88,7 +88,7 @@ impl Backend {
     }
 
     /// Its own addresses, with no proxy in between.
-    pub fn direct(&self) -> Front {
+    pub fn direct(&self) -> Frontend {
         self.host.ips.port(self.port)
     }
 

@@ -21,7 +21,7 @@ use tonic::codegen::Service;
 use tonic_health::ServingStatus;
 
 use crate::net::Host;
-use crate::wait::{RUNTIME, lock};
+use crate::support::wait::{RUNTIME, lock};
 
 /// What a health server speaks, and what it must be asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -226,7 +226,12 @@ async fn converse(
 }
 
 fn page(request: &Request<Incoming>, well: bool) -> Result<Response<String>, Infallible> {
-    let has = |name, value| request.headers().get(name).is_some_and(|it| it == value);
+    let has = |name, value| {
+        request
+            .headers()
+            .get(name)
+            .is_some_and(|found| found == value)
+    };
     let understood = request.method() == "HEAD"
         && request.uri() == "/ready"
         && has("host", "app.test")

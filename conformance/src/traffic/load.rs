@@ -6,9 +6,9 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::{Dial, Front, Protocol, Replies, Reply, Target, pace};
+use super::{Dial, Frontend, Protocol, Replies, Reply, Target, pace};
 use crate::net::Host;
-use crate::wait::eventually;
+use crate::support::wait::eventually;
 
 pub struct Load {
     stop: StopOnDrop,
@@ -26,19 +26,23 @@ impl Drop for StopOnDrop {
 
 impl Host {
     /// Connects to the targets in turn, many times a second, until finished or dropped.
-    pub fn load(&self, front: &Front) -> Result<Load> {
-        self.load_from(front, |_, _| None)
+    pub fn load(&self, frontend: &Frontend) -> Result<Load> {
+        self.load_from(frontend, |_, _| None)
     }
 
     /// As [`Self::load`], but all TCP connections to one target come from one port.
-    pub fn load_reusing_ports(&self, front: &Front) -> Result<Load> {
-        self.load_from(front, |index, target| {
+    pub fn load_reusing_ports(&self, frontend: &Frontend) -> Result<Load> {
+        self.load_from(frontend, |index, target| {
             (target.protocol == Protocol::Tcp).then_some(2000 + index as u16)
         })
     }
 
-    fn load_from(&self, front: &Front, port: fn(usize, Target) -> Option<u16>) -> Result<Load> {
-        let (host, targets) = (self.clone(), front.targets()?);
+    fn load_from(
+        &self,
+        frontend: &Frontend,
+        port: fn(usize, Target) -> Option<u16>,
+    ) -> Result<Load> {
+        let (host, targets) = (self.clone(), frontend.targets()?);
         let stop = Arc::new(AtomicBool::new(false));
         let rounds = Arc::new(AtomicUsize::new(0));
         let (stopped, counted) = (stop.clone(), rounds.clone());

@@ -3,21 +3,19 @@
 mod checks;
 mod client;
 mod echo;
-mod front;
+mod frontend;
 mod health;
 mod http;
 mod load;
-mod meddler;
 mod pace;
 mod relay;
 
 pub use checks::{Flows, Replies};
 pub use client::{Connection, Dial, Outcome, Reply};
 pub use echo::Backend;
-pub use front::{Front, Protocol, Target};
+pub use frontend::{Frontend, Protocol, Target};
 pub use health::{Health, HealthServer, Speech};
 pub use http::Response;
 pub use load::Load;
-pub use meddler::{Meddler, Mischief};
 pub use pace::suit_emulator;
 pub use relay::Relay;

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::net::Host;
-use crate::wait::{RUNTIME, block_on};
+use crate::support::wait::{RUNTIME, block_on};
 
 /// Large enough that the relay adds little to the time of a long list.
 const BUFFER: usize = 1 << 18;

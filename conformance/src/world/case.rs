@@ -11,10 +11,10 @@ use tempfile::TempDir;
 
 use super::World;
 use crate::cluster::parse_yaml;
-use crate::lab::checkout;
 use crate::net::Node;
+use crate::support::checkout;
+use crate::support::wait::{eventually, lock};
 use crate::traffic::{Backend, Protocol};
-use crate::wait::{eventually, lock};
 
 const CLUSTER_KINDS: [&str; 6] = [
     "ClusterRole",
@@ -137,20 +137,20 @@ impl<'a> Case<'a> {
     /// Waits until the running proxies have caught up with every Service and slice written so far.
     /// Call it before checking that a change had no effect.
     pub fn settle(&self) -> Result<()> {
-        let backend = self.outside()?.serve("marker", 80)?;
+        let backend = self.outside()?.serve("barrier", 80)?;
         let nodes = self.proxied_nodes();
         ensure!(!nodes.is_empty(), "no proxy is running");
-        // A marker can answer in the middle of the sync that it shares with those writes, since
+        // A barrier can answer in the middle of the sync that it shares with those writes, since
         // additions come before removals. The second is in a later sync.
         for _ in 0..2 {
-            let marker = self
-                .service(&format!("marker-{}", self.free_port()))
+            let barrier = self
+                .service(&format!("barrier-{}", self.free_port()))
                 .annotate("enabled", true)
                 .named_port("", Protocol::Tcp, 80)
                 .backed_by(&[&backend])?;
             for &node in &nodes {
                 self.node(node)
-                    .open(&marker.cluster_ip(80))
+                    .open(&barrier.cluster_ip(80))
                     .context("the proxies should catch up")?;
             }
         }

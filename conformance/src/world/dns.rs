@@ -11,11 +11,11 @@ use nix::sched::{CloneFlags, unshare};
 use serde_json::json;
 
 use super::{Case, World};
-use crate::lab::control_plane::ADMIN_TOKEN;
+use crate::cluster::control_plane::ADMIN_TOKEN;
 use crate::net::{CLUSTER_CIDR, Host, Node, VIP_CIDR};
-use crate::process::Process;
+use crate::support::process::Process;
+use crate::support::wait::{in_parallel, timeout, within};
 use crate::traffic::Backend;
-use crate::wait::{in_parallel, patience, within};
 
 /// The cluster's CoreDNS, in a pod behind a Service.
 pub struct ClusterDns {
@@ -155,7 +155,7 @@ impl Host {
     pub fn is_answered(&self, server: IpAddr, table: &[(String, String)]) -> Result<()> {
         let questions: Vec<_> = table.iter().map(|(question, _)| &**question).collect();
         // Under emulation, CoreDNS is slow to start and to read the cluster.
-        within(patience() * 2, || {
+        within(timeout() * 2, || {
             let answers = self.dig((server, 53).into(), &questions)?;
             ensure!(answers.len() == table.len(), "only got {answers:?}");
             for ((question, expected), answer) in table.iter().zip(&answers) {

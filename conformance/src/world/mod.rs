@@ -3,7 +3,12 @@
 mod case;
 mod commands;
 mod dns;
+mod imports;
+mod kernel;
+mod member;
+mod producers;
 mod proxy;
+mod service;
 
 use std::fmt::Write;
 use std::fs;
@@ -19,14 +24,19 @@ use serde_json::{Value, json};
 pub use case::Case;
 pub use commands::{has_line, items};
 pub use dns::{ClusterDns, Controller};
+pub use imports::{Import, import_crd};
+pub use kernel::{RealServer, VirtualServer};
+pub use member::Member;
+pub use producers::Producer;
 pub use proxy::{Kind, Proxy, ProxySpec, path_with_legacy_iptables};
+pub use service::{Service, ServiceSpec};
 
 use crate::cluster::Api;
-use crate::lab::control_plane::kubeconfig;
+use crate::cluster::control_plane::{self, kubeconfig};
 use crate::net::{Host, LAN, Network, Node, Pair};
-use crate::process::Process;
+use crate::support::process::Process;
+use crate::support::wait::lock;
 use crate::traffic::Relay;
-use crate::wait::lock;
 
 /// Lines of each log that a failure shows.
 const LOG_TAIL: usize = 25;
@@ -74,7 +84,7 @@ impl World {
     }
 
     pub fn api_ips() -> Pair {
-        LAN.nth(2)
+        control_plane::api_ips()
     }
 
     /// Where the world's hosts reach the API server.

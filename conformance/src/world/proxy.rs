@@ -1,4 +1,4 @@
-//! Starting the proxy under test, or a neighbour for it.
+//! Starting the proxy under test, or a kube-proxy to coexist with it.
 
 use std::env;
 use std::ops::Deref;
@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::World;
 use crate::net::{CLUSTER_CIDR, Host, LAN, Node, Pair, VIP_CIDR};
-use crate::process::Process;
-use crate::wait::{at_length, eventually};
+use crate::support::process::Process;
+use crate::support::wait::{at_length, eventually};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, Serialize, Deserialize,
@@ -178,9 +178,9 @@ impl ProxySpec<'_> {
 /// A `PATH` in which `iptables` and its kin are the legacy programs.
 pub fn path_with_legacy_iptables() -> Result<String> {
     let search = env::var("PATH")?;
-    let mut places = env::split_paths(&search).map(|it| it.join("xtables-legacy-multi"));
+    let mut places = env::split_paths(&search).map(|folder| folder.join("xtables-legacy-multi"));
     let program = places
-        .find(|it| it.exists())
+        .find(|path| path.exists())
         .context("no legacy iptables")?;
     let links = tempfile::tempdir()?.keep();
     for family in ["ip", "ip6"] {

@@ -1,0 +1,155 @@
+//! etcd, the API servers and the controller manager. They run outside the guest, at full speed.
+//!
+//! A proxy sees every Node and Service of its cluster, so worlds that run at the same time each
+//! get an API server, with its own prefix in one etcd.
+
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+use std::process::Command;
+use std::thread::{self, JoinHandle};
+
+use anyhow::Result;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::{Value, json};
+
+use super::Api;
+use crate::net::{LAN, Pair, SERVICE_CIDR};
+use crate::support::process::Process;
+
+/// Nothing outside the sealed namespace can reach the servers that accept it.
+pub const ADMIN_TOKEN: &str = "lab-administrator";
+
+const FIRST_PORT: u16 = 6443;
+const AUTHORITY: &str = "ca.crt";
+
+/// Where the hosts of a world reach its API server.
+pub fn api_ips() -> Pair {
+    LAN.nth(2)
+}
+
+pub struct ControlPlane {
+    _servers: Vec<Process>,
+    _controller_manager: Option<JoinHandle<Option<Process>>>,
+}
+
+impl ControlPlane {
+    /// Returns without waiting, so that the guest boots meanwhile.
+    pub fn start(directory: &Path, api_servers: u16, with_controllers: bool) -> Result<Self> {
+        println!("Starting etcd and kube-apiserver");
+        write_credentials(directory)?;
+        let etcd = "etcd --data-dir=/run/etcd --listen-client-urls=http://127.0.0.1:2379 --advertise-client-urls=http://127.0.0.1:2379";
+        let mut servers = vec![spawn(directory, "etcd", etcd)?];
+        for worker in 0..api_servers {
+            let command = format!(
+                "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --etcd-prefix=/worker{worker} \
+                 --bind-address=127.0.0.1 --secure-port={} --advertise-address={} --endpoint-reconciler-type=none \
+                 --tls-cert-file=/run/server.crt --tls-private-key-file=/run/server.key \
+                 --token-auth-file=/run/tokens.csv --authorization-mode=RBAC \
+                 --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=/run/accounts.pub \
+                 --service-account-signing-key-file=/run/accounts.key --service-cluster-ip-range={SERVICE_CIDR} \
+                 --disable-admission-plugins=ServiceAccount --enable-priority-and-fairness=false --allow-privileged",
+                FIRST_PORT + worker,
+                api_ips().v4,
+            );
+            servers.push(spawn(
+                directory,
+                &format!("kube-apiserver-{worker}"),
+                &command,
+            )?);
+        }
+        let directory = directory.to_owned();
+        let start = move || {
+            start_controllers(&directory)
+                .inspect_err(|error| println!("error: {error:#}"))
+                .ok()
+        };
+        Ok(Self {
+            _servers: servers,
+            _controller_manager: with_controllers.then(|| thread::spawn(start)),
+        })
+    }
+}
+
+/// Connects to one worker's API server and creates the proxies' accounts.
+pub fn connect(directory: &Path, host: IpAddr, worker: u16) -> Result<Api> {
+    let api = Api::connect(
+        SocketAddr::new(host, FIRST_PORT + worker),
+        &directory.join(AUTHORITY),
+    )?;
+    api.grant_rights(&crate::support::checkout("deploy"))?;
+    Ok(api)
+}
+
+pub fn kubeconfig(server: SocketAddr, authority: &Path, token: &str) -> Value {
+    let cluster = json!({ "server": format!("https://{server}"), "certificate-authority": authority, "tls-server-name": "kubernetes" });
+    json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+        "clusters": [{ "name": "lab", "cluster": cluster }],
+        "users": [{ "name": "lab", "user": { "token": token } }],
+        "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "lab" } }],
+    })
+}
+
+/// Connects to the first API server from outside the guest.
+pub fn administrator(directory: &Path) -> Result<Api> {
+    Api::connect(
+        SocketAddr::new(Pair::LOOPBACK.v4, FIRST_PORT),
+        &directory.join(AUTHORITY),
+    )
+}
+
+/// It gives up on an API server that is slow to start, so wait for that first.
+fn start_controllers(directory: &Path) -> Result<Process> {
+    let api = administrator(directory)?;
+    fs::write(
+        "/run/admin.kubeconfig",
+        kubeconfig(api.address, &api.authority, ADMIN_TOKEN).to_string(),
+    )?;
+    let command = "kube-controller-manager --kubeconfig=/run/admin.kubeconfig --controllers=endpointslice-controller \
+                   --leader-elect=false --secure-port=0";
+    spawn(directory, "kube-controller-manager", command)
+}
+
+fn spawn(directory: &Path, name: &str, command_line: &str) -> Result<Process> {
+    let mut words = command_line.split_whitespace();
+    let mut command = Command::new(words.next().unwrap_or_default());
+    // Memory for processor time, which is scarcer.
+    Process::spawn(
+        command.args(words).env("GOGC", "300"),
+        &directory.join(format!("{name}.log")),
+    )
+}
+
+fn write_credentials(directory: &Path) -> Result<()> {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority
+        .distinguished_name
+        .push(DnType::CommonName, "lab authority");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+    fs::write(directory.join(AUTHORITY), authority.pem())?;
+
+    let addresses = [api_ips().v4, SERVICE_CIDR.nth(1).v4].map(|ip| ip.to_string());
+    let names = [
+        &["kubernetes".to_owned(), "kubernetes.default.svc".to_owned()][..],
+        &addresses,
+    ]
+    .concat();
+    let key = KeyPair::generate()?;
+    fs::write(
+        "/run/server.crt",
+        CertificateParams::new(names)?
+            .signed_by(&key, &authority)?
+            .pem(),
+    )?;
+    fs::write("/run/server.key", key.serialize_pem())?;
+
+    let accounts = KeyPair::generate()?;
+    fs::write("/run/accounts.key", accounts.serialize_pem())?;
+    fs::write("/run/accounts.pub", accounts.public_key_pem())?;
+    Ok(fs::write(
+        "/run/tokens.csv",
+        format!("{ADMIN_TOKEN},admin,admin,system:masters\n"),
+    )?)
+}

@@ -1,0 +1,28 @@
+//! What portway's annotations and manifests add, and real programs that use it.
+
+mod address_guards;
+mod annotations;
+mod balancing;
+mod dns_names;
+mod host_names;
+mod lvscare;
+mod manifests;
+mod probes;
+mod redis;
+
+use super::Scenario;
+
+pub fn scenarios() -> Vec<Scenario> {
+    let files = [
+        address_guards::scenarios(),
+        annotations::scenarios(),
+        balancing::scenarios(),
+        dns_names::scenarios(),
+        host_names::scenarios(),
+        lvscare::scenarios(),
+        manifests::scenarios(),
+        probes::scenarios(),
+        redis::scenarios(),
+    ];
+    files.into_iter().flatten().collect()
+}
