@@ -1,16 +1,18 @@
-# A Service that two member clusters export through Karmada, as a consuming cluster holds it.
+# A Service that two member clusters export through Karmada. These are the objects in a cluster that
+# imports it.
 #
 # You write only the ServiceImport, on Karmada's control plane, and propagate it. Karmada makes the
-# rest; it is here so that `portway plan -f examples/karmada.yaml` shows the result.
+# other objects. They are here so that `portway plan -f examples/karmada.yaml` shows the result.
 apiVersion: multicluster.x-k8s.io/v1alpha1
 kind: ServiceImport
 metadata:
   name: serve
-  # Settings go here, because Karmada wipes those on the derived Service.
+  # Annotate the import, because Karmada wipes the annotations of the derived Service below.
   annotations:
     # Karmada keeps an unreachable cluster's endpoints ready, so each node checks for itself.
     portway.dev/probe: tcp interval=1s
-    # Whatever the slices call their ports. Without this, the names must match.
+    # Each cluster's backend port. Without this, the EndpointSlices' port names must match the
+    # Service's, and here they do not.
     portway.dev/target-port: member1=8080, member2=9090
 spec:
   type: ClusterSetIP

@@ -1,6 +1,6 @@
-# A Service that two clusters export through the Multi-Cluster Services API, as a consuming cluster
-# holds it. Pods connect to 243.1.0.1:80; east gets three quarters of the connections while it
-# answers, and west all of them when it does not.
+# A Service that two clusters export through the Multi-Cluster Services API. These are the objects
+# in a cluster that imports it. Pods connect to 243.1.0.1:80. The cluster east gets three quarters of
+# the new connections while it answers, and west gets all of them when it does not.
 #
 # A multi-cluster controller makes these objects. Add the annotations to the import, or to the
 # ServiceExport's `spec.exportedAnnotations` if your controller supports that.

@@ -1,9 +1,10 @@
 # Redis with Sentinel in another cluster, made to look local. Every member is a NodePort of
 # 172.18.2.70 and announces its own in-cluster name, such as
-# redis-0.redis-headless.<namespace>.svc.cluster.local. Apply this in the namespace of that name.
+# redis-0.redis-headless.<namespace>.svc.cluster.local. Apply this file in the namespace that those
+# names contain.
 #
-# The proxies need --vip-cidrs=30.96.0.0/16 and --backend-cidrs=172.18.0.0/16. The names need
-# deploy/controller.yaml, with the same --vip-cidrs. Then, from any pod:
+# The proxies need --vip-cidrs=30.96.0.0/16 and --backend-cidrs=172.18.0.0/16. The DNS names need
+# the controller (deploy/controller.yaml), with the same --vip-cidrs. Any pod can then run:
 #
 #   redis-cli -h sentinel-headless -p 26379 SENTINEL get-master-addr-by-name main
 apiVersion: v1

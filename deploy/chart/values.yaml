@@ -1,7 +1,8 @@
 image:
-  # Where you pushed the image. The default finds only one that is already on the nodes.
+  # The repository that you pushed the image to. The default works only if the image is already on
+  # every node.
   repository: localhost/portway
-  # Empty means the chart's appVersion.
+  # An empty tag means the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
@@ -9,38 +10,44 @@ image:
 # Where portway takes kube-proxy's place:
 #   labelled    on the nodes with the label portway.dev/replace-kube-proxy=true
 #   everywhere  on all nodes, in a cluster without kube-proxy
-#   nowhere
+#   nowhere     on no node
 replaceKubeProxy: labelled
 
-# Whether the other nodes run portway beside kube-proxy, for annotated Services and imports. If not,
-# they run a pod that removes what an earlier portway left.
+# Whether the other nodes run a companion: a portway beside kube-proxy that serves only annotated
+# Services and ServiceImports. If not, they run a pod that removes the rules of any earlier portway.
 companions: true
 
-# To replace kube-proxy, portway must reach the API server while no ClusterIP works. Give one of:
-# - kube-proxy's ConfigMap in this namespace, with the keys config.conf and kubeconfig.conf as kubeadm
-#   writes them. All of kube-proxy's settings then apply, unless a value or a flag here says otherwise.
+# To replace kube-proxy, portway must reach the API server while no ClusterIP works, so set one
+# of the next two values.
+#
+# The name of kube-proxy's ConfigMap in this namespace. It must have the keys config.conf and
+# kubeconfig.conf, as kubeadm writes them. All of kube-proxy's settings then apply, unless a value or
+# a flag here overrides them.
 kubeProxyConfigMap: ""
-# - the API server's own address, such as https://192.0.2.1:6443.
+# The API server's own address, such as https://192.0.2.1:6443.
 apiServer: ""
 
-# The pod ranges, one for each family. Needed unless kubeProxyConfigMap has them.
+# The pod address ranges, one for each IP family. Set them unless kubeProxyConfigMap has them.
 clusterCIDRs: []
-# Where the vip annotation may point. An entry CIDR=namespace is for that namespace only.
+# The ranges in which the portway.dev/vip annotation may take an address. An entry of the form
+# CIDR=namespace is for that namespace only.
 vipCIDRs: []
-# Where the backends annotation may point.
+# The ranges to which the portway.dev/backends annotation may send traffic. Anyone who may edit a
+# Service can then reach them from the nodes' addresses; see SECURITY.md.
 backendCIDRs: []
-# This cluster's name in its cluster set.
+# This cluster's name among the clusters that share Services with it.
 clusterName: ""
 
 proxy:
-  # Further flags, for both roles.
+  # Further flags for the proxy, both beside kube-proxy and in its place; see docs/configuration.md.
   extraArgs: []
-  # A privileged init container loads modules and sets sysctls. Without it, the nodes must have them.
+  # Whether a privileged init container loads kernel modules and sets sysctls. If not, you must
+  # prepare the nodes yourself; docs/compatibility.md lists the settings.
   tuneNode: true
   priorityClassName: system-node-critical
   tolerations:
     - operator: Exists
-  # There is no limit, since memory follows the size of the cluster.
+  # There is no memory limit, since the proxy's memory grows with the size of the cluster.
   resources:
     requests:
       cpu: 50m
@@ -48,11 +55,12 @@ proxy:
   maxUnavailable: 1
   podAnnotations: {}
 
-# Publishes the dns-name annotation. The proxies work without it.
+# The controller publishes the DNS names that the portway.dev/dns-name annotation asks for. The
+# proxies work without it.
 controller:
   enabled: true
   replicas: 2
-  # Serve the clusterset.local zone, behind the Service portway-dns.
+  # Whether it also serves the DNS zone clusterset.local, behind the Service portway-dns.
   clustersetDNS: false
   extraArgs: []
   priorityClassName: system-cluster-critical
