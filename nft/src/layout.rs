@@ -153,3 +153,34 @@ fn digest(bytes: &[u8]) -> String {
     });
     format!("{hash:08x}")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rule;
+
+    /// Running nodes hold these as rule comments. Other values would have every chain rewritten.
+    #[test]
+    fn each_kind_of_rule_keeps_its_released_digest() {
+        let blocked = rule::is_in(rule::header("ip", "saddr"), "blocked");
+        let record = Record {
+            map: "clients4".into(),
+            ipv6: false,
+            seconds: 10_800,
+        };
+        for (rules, digest) in [
+            (Rules::Typed(vec![vec![blocked, rule::DROP]]), "37bcf3a9"),
+            (
+                Rules::Source(vec!["ct state new accept".into()]),
+                "b06ddf0b",
+            ),
+            (Rules::Record(record), "9deab7cc"),
+        ] {
+            let chain = Chain {
+                rules,
+                ..Chain::new("chain", [])
+            };
+            assert_eq!(chain.fingerprints(), [digest]);
+        }
+    }
+}
