@@ -148,10 +148,7 @@ impl Chain {
 
 /// FNV-1a, which unlike the standard hasher is the same in every build.
 fn digest(bytes: &[u8]) -> String {
-    let hash = bytes.iter().fold(0x811c_9dc5_u32, |hash, byte| {
-        (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193)
-    });
-    format!("{hash:08x}")
+    format!("{:08x}", const_fnv1a_hash::fnv1a_hash_32(bytes, None))
 }
 
 #[cfg(test)]
