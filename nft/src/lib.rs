@@ -5,7 +5,6 @@ mod element;
 mod error;
 mod layout;
 mod monitor;
-mod mute;
 mod netlink;
 mod program;
 mod record;

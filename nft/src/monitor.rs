@@ -1,26 +1,31 @@
 //! Notices when someone else changes the table.
+//!
+//! The kernel announces the changes of every table to one group. A socket filter drops our own
+//! writes. It cannot drop other tables' as well, because one datagram holds dozens of messages, of
+//! any tables that a transaction touched, and a filter has no loop. Those are read and passed over.
 
 use std::{
     io,
     os::fd::AsFd,
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use netlink_sys::{AsyncSocket, AsyncSocketExt, TokioSocket, protocols::NETLINK_NETFILTER};
-use nix::libc;
+use nix::{
+    libc,
+    sys::socket::{setsockopt, sockopt},
+};
 use socket2::{SockFilter, SockRef};
 
-use crate::{
-    mute::{GROUP, Subscription},
-    netlink::{READ_SIZE, concerns, messages},
-};
+use crate::netlink::{READ_SIZE, concerns, messages};
 
 /// The end of a transaction.
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
+/// A transaction is announced in one burst, and what overflows the socket must be taken for a change
+/// of our table. The kernel doubles this limit, which then holds about 200,000 changes of another
+/// program's, such as kube-proxy. Memory is in use only while they wait to be read.
+const RECEIVE_BUFFER: usize = 16 << 20;
 /// After this, a process id may have become someone else's.
 const CHILD_LIFETIME: Duration = Duration::from_secs(30);
 
@@ -53,7 +58,7 @@ pub struct Monitor {
     table: String,
     buffer: Vec<u8>,
     children: Children,
-    pub(crate) subscription: Arc<Subscription>,
+    socket: TokioSocket,
 }
 
 impl Monitor {
@@ -61,68 +66,66 @@ impl Monitor {
         let mut socket = TokioSocket::new(NETLINK_NETFILTER)?;
         socket.socket_mut().bind_auto()?;
         ignore_sender(socket.socket_ref(), own_port)?;
-        socket.socket_ref().add_membership(GROUP)?;
-        let subscription = Arc::new(Subscription {
-            socket,
-            missed: AtomicBool::new(false),
-        });
+        setsockopt(socket.socket_ref(), sockopt::RcvBufForce, &RECEIVE_BUFFER)
+            .or_else(|_| setsockopt(socket.socket_ref(), sockopt::RcvBuf, &RECEIVE_BUFFER))?;
+        (socket.socket_ref()).add_membership(libc::NFNLGRP_NFTABLES as u32)?;
         Ok(Self {
             table: table.into(),
             buffer: Vec::with_capacity(READ_SIZE),
             children,
-            subscription,
+            socket,
         })
     }
 
     /// Waits until the table may have changed: it did, or notifications were lost. Safe to cancel.
-    ///
-    /// A call that is already waiting does not learn what a large [`commit`](crate::Table::commit)
-    /// made it miss; the next does.
     pub async fn changed(&mut self) -> io::Result<()> {
-        while !self.subscription.missed.load(Ordering::Relaxed) {
+        loop {
             self.buffer.clear();
-            let received = self.subscription.socket.recv(&mut self.buffer).await;
-            if self.is_news(received)? {
-                break;
+            let received = self.socket.recv(&mut self.buffer).await;
+            if self.shows_change(received)? {
+                return self.drain().map(drop);
             }
         }
-        self.drain().map(drop)
     }
 
     /// Discards the notifications so far, and returns whether the table may have changed.
     pub fn drain(&mut self) -> io::Result<bool> {
-        let mut changed = self.subscription.missed.swap(false, Ordering::Relaxed);
+        let mut changed = false;
         loop {
             self.buffer.clear();
-            match self
-                .subscription
-                .socket
-                .socket_ref()
-                .recv(&mut self.buffer, 0)
-            {
+            match self.socket.socket_ref().recv(&mut self.buffer, 0) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(changed),
-                received => changed |= self.is_news(received.map(drop))?,
+                received => changed |= self.shows_change(received.map(drop))?,
             }
         }
     }
 
-    fn is_news(&self, received: io::Result<()>) -> io::Result<bool> {
+    fn shows_change(&self, received: io::Result<()>) -> io::Result<bool> {
         match received {
-            Ok(()) => Ok(messages(&self.buffer).fold(false, |news, message| {
-                let sender = message.port_number();
-                if message.message_type() == NEW_GENERATION {
-                    self.children.remove(sender);
-                }
-                news || (concerns(&message, &self.table) && !self.children.contains(sender))
-            })),
+            Ok(()) => Ok(has_foreign_change(
+                &self.buffer,
+                &self.table,
+                &self.children,
+            )),
             Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => Ok(true),
             Err(error) => Err(error),
         }
     }
 }
 
+/// Whether any message of a datagram is about the table, and was not caused by one of `children`.
+fn has_foreign_change(datagram: &[u8], table: &str, children: &Children) -> bool {
+    messages(datagram).fold(false, |changed, message| {
+        let sender = message.port_number();
+        if message.message_type() == NEW_GENERATION {
+            children.remove(sender);
+        }
+        changed || (concerns(&message, table) && !children.contains(sender))
+    })
+}
+
 /// Makes the kernel discard, before they fill a netlink socket, the notifications that requests
-/// from another netlink port cause. Otherwise our own large writes would look like lost news.
+/// from another netlink port cause. Otherwise our own large writes would overflow it.
 pub fn ignore_sender(socket: &impl AsFd, port: u32) -> io::Result<()> {
     const PORT_OFFSET: u32 = 12;
     let instruction =

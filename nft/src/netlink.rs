@@ -94,14 +94,10 @@ impl Batch<'_> {
         self.descriptions.push(description);
     }
 
-    pub fn commit(self) -> Result<(), Error> {
+    pub fn commit(mut self) -> Result<(), Error> {
         if self.descriptions.is_empty() {
             return Ok(());
         }
-        self.send()
-    }
-
-    fn send(mut self) -> Result<(), Error> {
         let end = libc::NFNL_MSG_BATCH_END as u16;
         self.writer
             .message(end, 0, self.connection.sequence, |_| {});
@@ -166,11 +162,6 @@ impl Connection {
             writer,
             descriptions: Vec::new(),
         }
-    }
-
-    /// Returns once any transaction that is under way has ended. An empty one takes the same lock.
-    pub fn await_writers(&mut self) -> Result<(), Error> {
-        self.batch().send()
     }
 
     /// Decodes the attributes of each object that a request for a list returns.

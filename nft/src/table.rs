@@ -1,10 +1,6 @@
 //! Reading and writing the table.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use netlink_packet_core::NLM_F_CREATE;
 use nix::libc::{
@@ -18,7 +14,6 @@ use tokio::task::{JoinError, JoinSet};
 use crate::{
     Chain, Change, Element, Error, Layout, Monitor, Rules, Set,
     monitor::Children,
-    mute::Subscription,
     netlink::{Connection, attributes, find, text},
     program, script,
 };
@@ -37,9 +32,6 @@ const LIST_ELEMENTS: u16 = 3;
 /// An attribute's length has 16 bits, and an element takes up to 400 bytes.
 const ELEMENTS_PER_MESSAGE: usize = 150;
 
-/// From this many changes on, announcing them costs more than the risk of a needless alarm.
-const WORTH_MUTING: usize = 1000;
-
 /// One call of `nft`.
 type Run = std::pin::Pin<Box<dyn Future<Output = Result<(), Error>> + Send>>;
 
@@ -53,8 +45,6 @@ pub struct Table {
     /// A run that has outlasted that.
     running: JoinSet<Result<(), Error>>,
     children: Children,
-    /// The last monitor's.
-    subscription: Weak<Subscription>,
 }
 
 impl Table {
@@ -66,16 +56,13 @@ impl Table {
             patience: Duration::from_secs(5),
             running: JoinSet::new(),
             children: Children::default(),
-            subscription: Weak::new(),
         })
     }
 
     /// Watches for changes to the table that were not made through this value.
     pub fn monitor(&mut self) -> Result<Monitor, Error> {
         let Connection { table, port, .. } = &self.connection;
-        let monitor = Monitor::open(table, *port, self.children.clone())?;
-        self.subscription = Arc::downgrade(&monitor.subscription);
-        Ok(monitor)
+        Ok(Monitor::open(table, *port, self.children.clone())?)
     }
 
     /// Adds the sets that are missing and rewrites the chains that differ. Elements stay, and so
@@ -213,12 +200,24 @@ impl Table {
 
     /// Applies all the changes, in order, or none. Runs of one set and verb share a message.
     pub fn commit(&mut self, changes: &[Change]) -> Result<(), Error> {
-        match self.subscription.upgrade() {
-            Some(subscription) if changes.len() >= WORTH_MUTING => {
-                subscription.muted(&mut self.connection, |it| write_elements(it, changes))
-            }
-            _ => write_elements(&mut self.connection, changes),
+        let mut batch = self.connection.batch();
+        let runs =
+            changes.chunk_by(|a, b| a.is_add() == b.is_add() && a.element().set == b.element().set);
+        for run in runs.flat_map(|run| run.chunks(ELEMENTS_PER_MESSAGE)) {
+            let Some(first) = run.first() else { continue };
+            let set = &first.element().set;
+            let (command, flags, verb) = match first {
+                Change::Add(_) => (NFT_MSG_NEWSETELEM, NLM_F_CREATE, "add elements to"),
+                Change::Delete(_) => (NFT_MSG_DELSETELEM, 0, "delete elements of"),
+            };
+            batch.push(command, flags, format!("{verb} set {set}"), |writer| {
+                writer.string(SET_NAME, set);
+                writer.nest(LIST_ELEMENTS, |writer| {
+                    run.iter().for_each(|it| it.encode(writer))
+                });
+            });
         }
+        batch.commit()
     }
 
     /// The elements of a set, converted and sorted; none if the set or the table is missing. They are
@@ -317,27 +316,6 @@ impl Table {
 
 fn outcome(joined: Result<Result<(), Error>, JoinError>) -> Result<(), Error> {
     joined.map_err(std::io::Error::from)?
-}
-
-fn write_elements(connection: &mut Connection, changes: &[Change]) -> Result<(), Error> {
-    let mut batch = connection.batch();
-    let runs =
-        changes.chunk_by(|a, b| a.is_add() == b.is_add() && a.element().set == b.element().set);
-    for run in runs.flat_map(|run| run.chunks(ELEMENTS_PER_MESSAGE)) {
-        let Some(first) = run.first() else { continue };
-        let set = &first.element().set;
-        let (command, flags, verb) = match first {
-            Change::Add(_) => (NFT_MSG_NEWSETELEM, NLM_F_CREATE, "add elements to"),
-            Change::Delete(_) => (NFT_MSG_DELSETELEM, 0, "delete elements of"),
-        };
-        batch.push(command, flags, format!("{verb} set {set}"), |writer| {
-            writer.string(SET_NAME, set);
-            writer.nest(LIST_ELEMENTS, |writer| {
-                run.iter().for_each(|it| it.encode(writer))
-            });
-        });
-    }
-    batch.commit()
 }
 
 fn number(attributes: &[u8], kind: u16) -> Option<u32> {
