@@ -19,7 +19,7 @@ pub use monitor::{Monitor, ignore_sender};
 pub use record::Record;
 pub use table::Table;
 
-/// Reading nfnetlink answers, for callers that make requests of their own.
+/// Making nfnetlink requests and reading their answers, for what lies outside the table.
 pub mod wire {
-    pub use crate::netlink::{attributes, error_code, find, messages, text};
+    pub use crate::netlink::{Request, attributes, error_code, find, messages, text, transact};
 }

@@ -138,3 +138,33 @@ pub fn ignore_sender(socket: &impl AsFd, port: u32) -> io::Result<()> {
         instruction(libc::BPF_RET | libc::BPF_K, 0, u32::MAX),
     ])
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::netlink::tests::notification;
+
+    #[test]
+    fn only_another_programs_change_of_our_table_counts_wherever_it_stands() {
+        let (child, stranger, children) = (7, 8, Children::default());
+        children.add(child);
+        let change =
+            |family, table, sender| notification(libc::NFT_MSG_NEWSETELEM, family, table, sender);
+        let counts = |parts: &[&[u8]]| has_foreign_change(&parts.concat(), "ours", &children);
+        let other_name = change(libc::NFPROTO_INET, "ours-too", stranger);
+        let other_family = change(libc::NFPROTO_IPV4, "ours", stranger);
+        let foreign = change(libc::NFPROTO_INET, "ours", stranger);
+        let own = change(libc::NFPROTO_INET, "ours", child);
+        assert!(!counts(&[&other_name, &other_family, &own]));
+        assert!(counts(&[&other_name, &foreign, &other_family]));
+
+        // Once its transaction has ended, the child's id may be anyone's.
+        assert!(!counts(&[&notification(
+            libc::NFT_MSG_NEWGEN,
+            0,
+            "",
+            child
+        )]));
+        assert!(counts(&[&own]));
+    }
+}
