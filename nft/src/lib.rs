@@ -6,6 +6,8 @@ mod error;
 mod layout;
 mod monitor;
 mod netlink;
+#[doc(hidden)]
+pub mod process;
 mod program;
 mod record;
 pub mod rule;

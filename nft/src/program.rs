@@ -1,10 +1,8 @@
 //! Runs `nft`. The `nftables` crate's own runner loses the error text and has no timeout.
 
-use std::{os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
+use std::{io, os::unix::process::ExitStatusExt, time::Duration};
 
-use tokio::{io::AsyncWriteExt, process::Command};
-
-use crate::{Error, monitor::Children};
+use crate::{Error, monitor::Children, process};
 
 /// nft quotes the offending input, which can be the whole script.
 const MAX_ERROR_TEXT: usize = 2000;
@@ -40,27 +38,14 @@ async fn run(
     timeout: Duration,
     children: &Children,
 ) -> Result<(), Error> {
-    let mut child = Command::new(program)
-        .args(arguments)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()
-        .map_err(Error::Spawn)?;
+    let child = process::spawn(program, arguments).map_err(Error::Spawn)?;
     let id = child.id().unwrap_or_default();
     children.add(id);
-    let stdin = child.stdin.take();
-    let feed = async {
-        if let Some(mut stdin) = stdin {
-            // If it stops reading, its exit status and error text say why.
-            let _ = stdin.write_all(input).await;
-        }
-    };
-    let finished = async { tokio::join!(feed, child.wait_with_output()).1 };
-    let output = (tokio::time::timeout(timeout, finished).await)
-        .map_err(|_| Error::Timeout(timeout))?
-        .map_err(Error::Spawn)?;
+    let output = process::finish(child, input, timeout).await;
+    let output = output.map_err(|error| match error.kind() {
+        io::ErrorKind::TimedOut => Error::Timeout(timeout),
+        _ => Error::Spawn(error),
+    })?;
     if output.status.success() {
         return Ok(());
     }
