@@ -10,7 +10,7 @@ pub enum Forwarding {
     Nat,
     /// Encapsulates the packet (IP in IP).
     Tunnel,
-    /// Sends the packet unchanged to a neighbour.
+    /// Sends the packet unchanged to a host on the same link.
     DirectRoute,
     /// Another of the kernel's method numbers, such as the obsolete "local node".
     Other(u32),

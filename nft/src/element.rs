@@ -177,11 +177,11 @@ mod tests {
 
     fn part() -> impl Strategy<Value = (Field, Value)> {
         prop_oneof![
-            any::<[u8; 4]>().prop_map(|it| (Field::Ipv4, Value::Address(it.into()))),
-            any::<[u8; 16]>().prop_map(|it| (Field::Ipv6, Value::Address(it.into()))),
-            any::<u8>().prop_map(|it| (Field::Protocol, Value::Protocol(it))),
-            any::<u16>().prop_map(|it| (Field::Port, Value::Port(it))),
-            any::<u32>().prop_map(|it| (Field::Number, Value::Number(it))),
+            any::<[u8; 4]>().prop_map(|octets| (Field::Ipv4, Value::Address(octets.into()))),
+            any::<[u8; 16]>().prop_map(|octets| (Field::Ipv6, Value::Address(octets.into()))),
+            any::<u8>().prop_map(|number| (Field::Protocol, Value::Protocol(number))),
+            any::<u16>().prop_map(|port| (Field::Port, Value::Port(port))),
+            any::<u32>().prop_map(|number| (Field::Number, Value::Number(number))),
         ]
     }
 

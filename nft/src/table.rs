@@ -40,9 +40,10 @@ pub struct Table {
     connection: Connection,
     /// How long `nft` may run; 30 seconds unless changed.
     pub timeout: Duration,
-    /// How long [`Table::ensure`] waits for it, once the table has rules; 5 seconds unless changed.
+    /// The timeout of [`Table::ensure`], once the table has rules; 5 seconds unless changed. After
+    /// it, `ensure` returns [`Error::Busy`] and `nft` runs on in the background.
     pub patience: Duration,
-    /// A run that has outlasted that.
+    /// A run of `nft` that `ensure` has stopped waiting for.
     running: JoinSet<Result<(), Error>>,
     children: Children,
 }
@@ -126,24 +127,24 @@ impl Table {
         if !runs.is_empty() {
             earlier.map_or(Ok(()), outcome)?;
             // Without rules there is nothing else for the caller to get on with.
-            let patience = match comments.is_empty() {
+            let wait = match comments.is_empty() {
                 true => Duration::MAX,
                 false => self.patience,
             };
-            self.run(runs, patience).await?;
+            self.run(runs, wait).await?;
         }
         self.write_records(&chains)?;
         Ok(json || source.is_some() || !chains.is_empty())
     }
 
-    async fn run(&mut self, runs: Vec<Run>, patience: Duration) -> Result<(), Error> {
+    async fn run(&mut self, runs: Vec<Run>, wait: Duration) -> Result<(), Error> {
         self.running.spawn(async move {
             for run in runs {
                 run.await?;
             }
             Ok(())
         });
-        let joined = tokio::time::timeout(patience, self.running.join_next()).await;
+        let joined = tokio::time::timeout(wait, self.running.join_next()).await;
         joined.ok().flatten().map_or(Err(Error::Busy), outcome)
     }
 
@@ -154,17 +155,17 @@ impl Table {
                 continue;
             };
             let description = || format!("write chain {name}");
-            batch.push(NFT_MSG_NEWCHAIN, NLM_F_CREATE, description(), |it| {
-                it.string(CHAIN_NAME, name)
+            batch.push(NFT_MSG_NEWCHAIN, NLM_F_CREATE, description(), |writer| {
+                writer.string(CHAIN_NAME, name)
             });
-            batch.push(NFT_MSG_DELRULE, 0, description(), |it| {
-                it.string(RULE_CHAIN, name)
+            batch.push(NFT_MSG_DELRULE, 0, description(), |writer| {
+                writer.string(RULE_CHAIN, name)
             });
-            batch.push(NFT_MSG_NEWRULE, NLM_F_CREATE, description(), |it| {
-                it.string(RULE_CHAIN, name);
-                it.nest(RULE_EXPRESSIONS, |it| record.encode(it));
+            batch.push(NFT_MSG_NEWRULE, NLM_F_CREATE, description(), |writer| {
+                writer.string(RULE_CHAIN, name);
+                writer.nest(RULE_EXPRESSIONS, |writer| record.encode(writer));
                 let comment = chain.fingerprints().concat() + "\0";
-                it.attribute(
+                writer.attribute(
                     RULE_USERDATA,
                     &[&[0, comment.len() as u8], comment.as_bytes()].concat(),
                 );
@@ -189,8 +190,8 @@ impl Table {
         let mut batch = self.connection.batch();
         for (command, attribute, verb, names) in steps {
             for name in names {
-                batch.push(command, 0, format!("{verb} {name}"), |it| {
-                    it.string(attribute, name)
+                batch.push(command, 0, format!("{verb} {name}"), |writer| {
+                    writer.string(attribute, name)
                 });
             }
         }
@@ -201,8 +202,9 @@ impl Table {
     /// Applies all the changes, in order, or none. Runs of one set and verb share a message.
     pub fn commit(&mut self, changes: &[Change]) -> Result<(), Error> {
         let mut batch = self.connection.batch();
-        let runs =
-            changes.chunk_by(|a, b| a.is_add() == b.is_add() && a.element().set == b.element().set);
+        let runs = changes.chunk_by(|left, right| {
+            left.is_add() == right.is_add() && left.element().set == right.element().set
+        });
         for run in runs.flat_map(|run| run.chunks(ELEMENTS_PER_MESSAGE)) {
             let Some(first) = run.first() else { continue };
             let set = &first.element().set;
@@ -213,7 +215,7 @@ impl Table {
             batch.push(command, flags, format!("{verb} set {set}"), |writer| {
                 writer.string(SET_NAME, set);
                 writer.nest(LIST_ELEMENTS, |writer| {
-                    run.iter().for_each(|it| it.encode(writer))
+                    run.iter().for_each(|change| change.encode(writer))
                 });
             });
         }
@@ -250,7 +252,7 @@ impl Table {
     /// The names of the table's sets; none if the table is missing.
     pub fn set_names(&mut self) -> Result<Vec<String>, Error> {
         let decode = |set: &[u8], names: &mut Vec<String>| {
-            names.extend(find(set, SET_NAME).map(|it| text(it).into()))
+            names.extend(find(set, SET_NAME).map(|name| text(name).into()))
         };
         let mut names =
             absent_as_empty(
@@ -285,9 +287,11 @@ impl Table {
         if chain.hook.is_none() {
             return Ok(false);
         }
-        let found = self.connection.get(NFT_MSG_GETCHAIN, "read a chain", |it| {
-            it.string(CHAIN_NAME, &chain.name)
-        });
+        let found = self
+            .connection
+            .get(NFT_MSG_GETCHAIN, "read a chain", |writer| {
+                writer.string(CHAIN_NAME, &chain.name)
+            });
         Ok(number(&absent_as_empty(found)?, CHAIN_POLICY) != Some(NF_ACCEPT as u32))
     }
 

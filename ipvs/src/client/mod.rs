@@ -39,7 +39,11 @@ impl Client {
     pub async fn connect() -> Result<Self, Error> {
         let mut client = Self::new(Socket::open()?);
         client.family = client
-            .get(control::GET_FAMILY, |w| w.family_name(), decode::family_id)
+            .get(
+                control::GET_FAMILY,
+                |writer| writer.family_name(),
+                decode::family_id,
+            )
             .await?;
         client.info().await?;
         Ok(client)
@@ -88,7 +92,11 @@ impl Client {
     /// Reads one virtual server, or `None` if it does not exist.
     pub async fn service(&mut self, id: ServiceId) -> Result<Option<ServiceEntry>, Error> {
         match self
-            .get(command::GET_SERVICE, |w| w.select(&id), decode::service)
+            .get(
+                command::GET_SERVICE,
+                |writer| writer.select(&id),
+                decode::service,
+            )
             .await
         {
             Err(Error::NoSuchService) => Ok(None),
@@ -102,7 +110,7 @@ impl Client {
             .call(
                 command::GET_DEST,
                 NLM_F_DUMP,
-                |w| w.select(&id),
+                |writer| writer.select(&id),
                 decode::server,
             )
             .await?;
@@ -124,7 +132,7 @@ impl Client {
         self.call(
             command::SET_CONFIG,
             NLM_F_ACK,
-            |w| w.timeouts(timeouts),
+            |writer| writer.timeouts(timeouts),
             |_| Ok(()),
         )
         .await?;

@@ -47,18 +47,18 @@ pub(crate) fn request(out: &mut Vec<u8>, header: Header, request: &Request) {
         Request::UpdateServer(..) => command::SET_DEST,
         Request::DeleteServer(..) => command::DEL_DEST,
     };
-    message(out, header, command, |w| match request {
+    message(out, header, command, |writer| match request {
         Request::AddService(service) | Request::UpdateService(service) => {
-            w.attribute(top::SERVICE, |w| w.service(service));
+            writer.attribute(top::SERVICE, |writer| writer.service(service));
         }
-        Request::DeleteService(id) => w.select(id),
+        Request::DeleteService(id) => writer.select(id),
         Request::AddServer(id, server) | Request::UpdateServer(id, server) => {
-            w.select(id);
-            w.attribute(top::DEST, |w| w.server(server));
+            writer.select(id);
+            writer.attribute(top::DEST, |writer| writer.server(server));
         }
         Request::DeleteServer(id, address) => {
-            w.select(id);
-            w.attribute(top::DEST, |w| w.server_address(address));
+            writer.select(id);
+            writer.attribute(top::DEST, |writer| writer.server_address(address));
         }
     });
 }
@@ -70,7 +70,7 @@ impl Writer<'_> {
 
     /// Names the virtual server that the command is about.
     pub fn select(&mut self, id: &ServiceId) {
-        self.attribute(top::SERVICE, |w| w.service_id(id));
+        self.attribute(top::SERVICE, |writer| writer.service_id(id));
     }
 
     pub fn timeouts(&mut self, timeouts: Timeouts) {
@@ -99,10 +99,12 @@ impl Writer<'_> {
         };
         self.service_id(&service.id);
         self.string(svc::SCHED_NAME, service.scheduler.as_str());
-        self.attribute(svc::FLAGS, |w| {
+        self.attribute(svc::FLAGS, |writer| {
             let mask = u32::MAX;
-            w.0.extend_from_slice(&(service.flags.bits() | persistent).to_ne_bytes());
-            w.0.extend_from_slice(&mask.to_ne_bytes());
+            writer
+                .0
+                .extend_from_slice(&(service.flags.bits() | persistent).to_ne_bytes());
+            writer.0.extend_from_slice(&mask.to_ne_bytes());
         });
         self.u32(svc::TIMEOUT, timeout);
         // One attribute, two meanings: a mask for IPv4, a length for IPv6.
@@ -155,14 +157,14 @@ impl Writer<'_> {
     }
 
     fn string(&mut self, kind: u16, value: &str) {
-        self.attribute(kind, |w| {
-            w.0.extend_from_slice(value.as_bytes());
-            w.0.push(0);
+        self.attribute(kind, |writer| {
+            writer.0.extend_from_slice(value.as_bytes());
+            writer.0.push(0);
         });
     }
 
     pub fn bytes(&mut self, kind: u16, value: &[u8]) {
-        self.attribute(kind, |w| w.0.extend_from_slice(value));
+        self.attribute(kind, |writer| writer.0.extend_from_slice(value));
     }
 
     pub fn attribute(&mut self, kind: u16, value: impl FnOnce(&mut Self)) {

@@ -103,7 +103,7 @@ proptest! {
     #[test]
     fn timeouts_round_trip(tcp: u32, tcp_fin: u32, udp: u32) {
         let (timeouts, mut bytes) = (Timeouts { tcp, tcp_fin, udp }, Vec::new());
-        encode::message(&mut bytes, HEADER, 0, |w| w.timeouts(timeouts));
+        encode::message(&mut bytes, HEADER, 0, |writer| writer.timeouts(timeouts));
         prop_assert_eq!(decode::timeouts(attributes(&bytes))?, timeouts);
     }
 
@@ -132,15 +132,15 @@ fn statistics_keep_all_64_bits() {
         mark: 1,
     };
     let plain = encoded(Request::AddService(VirtualServer::new(id, Scheduler::RR)));
-    encode::message(&mut bytes, HEADER, 0, |w| {
-        w.attribute(super::svc::STATS64, |w| {
-            w.bytes(5, &(1u64 << 40).to_ne_bytes())
+    encode::message(&mut bytes, HEADER, 0, |writer| {
+        writer.attribute(super::svc::STATS64, |writer| {
+            writer.bytes(5, &(1u64 << 40).to_ne_bytes())
         });
     });
     let fields = [&attributes(&plain)[4..], attributes(&bytes)].concat();
     bytes.clear();
-    encode::message(&mut bytes, HEADER, 0, |w| {
-        w.bytes(super::top::SERVICE, &fields)
+    encode::message(&mut bytes, HEADER, 0, |writer| {
+        writer.bytes(super::top::SERVICE, &fields)
     });
 
     let stats = decode::service(attributes(&bytes)).unwrap().unwrap().stats;
