@@ -37,16 +37,29 @@ impl Client {
     /// Fails with [`Error::Unavailable`] or [`Error::PermissionDenied`] if no
     /// other call could work.
     pub async fn connect() -> Result<Self, Error> {
-        let mut client = Self::new(Socket::open()?);
-        client.family = client
-            .get(
-                control::GET_FAMILY,
-                |writer| writer.family_name(),
-                decode::family_id,
-            )
-            .await?;
+        let mut client = Self::open()?;
+        client.find_family().await?;
         client.info().await?;
         Ok(client)
+    }
+
+    /// It is of no use before [`Self::find_family`].
+    pub(crate) fn open() -> Result<Self, Error> {
+        Ok(Self::new(Socket::open()?))
+    }
+
+    /// Asks for the number that generic netlink has given IPVS, unless it is known.
+    pub(crate) async fn find_family(&mut self) -> Result<(), Error> {
+        if self.family == control::FAMILY {
+            self.family = self
+                .get(
+                    control::GET_FAMILY,
+                    |writer| writer.family_name(),
+                    decode::family_id,
+                )
+                .await?;
+        }
+        Ok(())
     }
 
     fn new(socket: Socket) -> Self {

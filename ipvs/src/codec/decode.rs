@@ -188,7 +188,7 @@ pub(crate) fn server(bytes: &[u8]) -> Result<ServerEntry, Error> {
     })
 }
 
-pub(crate) fn forwarding(number: u32) -> Forwarding {
+fn forwarding(number: u32) -> Forwarding {
     match number {
         method::MASQ => Forwarding::Nat,
         method::TUNNEL => Forwarding::Tunnel,
