@@ -1,25 +1,30 @@
 //! A Kubernetes service proxy on IPVS and nftables.
+//!
+//! Objects flow from `inputs` through `desired` into `node`, and `daemon` is the loop that moves
+//! them. The modules are listed from the bottom up: each imports only from the groups above it,
+//! which `tests/architecture.rs` enforces.
 
-pub mod catalog;
-pub mod cli;
-mod collections;
-pub mod commands;
+pub mod model;
+mod support;
+
 pub mod config;
-pub mod control;
+mod desired;
+
+mod monitoring;
+
+mod cluster;
+
+mod inputs;
+mod node;
+
+mod admin;
+
 pub mod controller;
 pub mod daemon;
 pub mod doctor;
-pub mod events;
-pub mod host;
-pub mod http;
-pub mod inspect;
-pub mod kernel;
-pub mod logging;
-pub mod model;
-pub mod plan;
-pub mod probe;
-pub mod reconciler;
-pub mod resolver;
-pub mod source;
-pub mod takeover;
-pub mod telemetry;
+
+pub mod cli;
+
+mod compat;
+
+pub use compat::*;

@@ -3,8 +3,10 @@
 use std::process::ExitCode;
 
 use portway::{
-    cli::Cli,
-    commands::{self, Exit},
+    cli::{
+        Cli,
+        commands::{self, Exit},
+    },
     config, logging,
 };
 

@@ -11,8 +11,8 @@ use serde_json::{Map, Value, json};
 use serde_saphyr::DuplicateKeyPolicy;
 
 use super::{
-    Error, parse,
-    settings::{self, Kind, Setting},
+    Error, parse, settings,
+    settings::{Setting, Syntax},
 };
 
 pub(super) const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
@@ -115,7 +115,7 @@ fn text(setting: &Setting, value: &Value) -> Result<Option<String>, String> {
             .as_str()
             .map_or_else(|| value.to_string(), |text| text.trim().to_owned())
     };
-    let is_list = matches!(setting.kind, Kind::List(_));
+    let is_list = matches!(setting.kind, Syntax::List(_));
     let is_ignored = setting.help.is_empty();
     let text = match value {
         Value::Null => return Ok(None),
@@ -137,9 +137,9 @@ fn text(setting: &Setting, value: &Value) -> Result<Option<String>, String> {
         scalar => plain(scalar),
     };
     let is_zero = match setting.kind {
-        Kind::Switch => parse::boolean(&text) == Ok(false),
-        Kind::Number => text.parse() == Ok(0.0),
-        Kind::Duration => parse::duration(&text).is_ok_and(|duration| duration.is_zero()),
+        Syntax::Switch => parse::boolean(&text) == Ok(false),
+        Syntax::Number => text.parse() == Ok(0.0),
+        Syntax::Duration => parse::duration(&text).is_ok_and(|duration| duration.is_zero()),
         _ => is_ignored && text == "0",
     };
     Ok((!text.is_empty() && (!is_zero || setting.nullable)).then_some(text))
@@ -158,9 +158,9 @@ pub(super) fn document(text_of: impl Fn(&Setting) -> String) -> Value {
             .split('.')
             .fold(&mut document, |section, key| &mut section[key]);
         *slot = match setting.kind {
-            Kind::Switch => json!(parse::boolean(&text).ok()),
-            Kind::Number => json!(text.parse::<i64>().ok()),
-            Kind::List(_) => json!(parse::items(&text).collect::<Vec<_>>()),
+            Syntax::Switch => json!(parse::boolean(&text).ok()),
+            Syntax::Number => json!(text.parse::<i64>().ok()),
+            Syntax::List(_) => json!(parse::items(&text).collect::<Vec<_>>()),
             _ => json!(text),
         };
     }

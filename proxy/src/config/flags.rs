@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::{
-    LogFormat,
-    settings::{self, Kind, Setting},
+    LogFormat, settings,
+    settings::{Setting, Syntax},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl Flags {
 
 fn argument(setting: &Setting) -> Arg {
     let help = match (setting.kind, setting.default) {
-        (Kind::Switch, _) | (_, "" | "0s") => setting.help.to_owned(),
+        (Syntax::Switch, _) | (_, "" | "0s") => setting.help.to_owned(),
         (_, default) => format!("{} [default: {default}]", setting.help),
     };
     let argument = Arg::new(setting.flag)
@@ -56,16 +56,16 @@ fn argument(setting: &Setting) -> Arg {
         .global(setting.shared);
     match setting.kind {
         // As in Go, a switch takes its value only after an equals sign.
-        Kind::Switch => argument
+        Syntax::Switch => argument
             .num_args(0..=1)
             .require_equals(true)
             .default_missing_value("true")
             .value_name("BOOL"),
-        Kind::Number => argument.value_name("N").allow_negative_numbers(true),
-        Kind::Duration => argument.value_name("DURATION"),
-        Kind::Text(placeholder) => argument.value_name(placeholder),
-        Kind::List(placeholder) => argument.value_name(placeholder).action(ArgAction::Append),
-        Kind::Paths => argument.value_name("PATH").action(ArgAction::Append),
+        Syntax::Number => argument.value_name("N").allow_negative_numbers(true),
+        Syntax::Duration => argument.value_name("DURATION"),
+        Syntax::Text(placeholder) => argument.value_name(placeholder),
+        Syntax::List(placeholder) => argument.value_name(placeholder).action(ArgAction::Append),
+        Syntax::Paths => argument.value_name("PATH").action(ArgAction::Append),
     }
 }
 

@@ -15,6 +15,8 @@ mod watch;
 
 use std::{net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
+// The names that release 0.1.0 gave these.
+pub use self::{HostSettings as Host, HttpServers as Servers};
 pub use self::{file::write_defaults, flags::Flags};
 use crate::model::{Policy, Role};
 
@@ -38,9 +40,9 @@ pub struct Config {
     pub steering_mark_bit: u8,
     /// How many Services may have traffic metrics; `None` if they are off.
     pub service_metrics: Option<usize>,
-    pub servers: Servers,
+    pub servers: HttpServers,
     pub logging: Logging,
-    pub host: Host,
+    pub host: HostSettings,
     /// Settings that were given and have no effect.
     pub notices: Vec<String>,
     /// The settings in force as a KubeProxyConfiguration, for `/configz`.
@@ -60,7 +62,7 @@ pub enum Mode {
 
 /// Where to listen; `None` turns a server off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Servers {
+pub struct HttpServers {
     pub healthz: Option<SocketAddr>,
     pub metrics: Option<SocketAddr>,
     /// Exit rather than retry when a port is taken.
@@ -82,7 +84,7 @@ pub enum LogFormat {
 
 /// Node-wide kernel settings. Timeouts are in seconds, and 0 leaves a value alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Host {
+pub struct HostSettings {
     pub oom_score_adj: i32,
     pub conntrack_max_per_core: u32,
     pub conntrack_min: u32,
@@ -132,7 +134,7 @@ impl Config {
             || std::path::Path::new(POD_TOKEN).exists()
     }
 
-    /// The packet mark that steers a packet to IPVS.
+    /// The fwmark that routes a packet for an external address to IPVS.
     pub fn steering_mark(&self) -> u32 {
         1 << self.steering_mark_bit
     }

@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use portway_ipvs::Timeouts;
 
 use super::{
-    Config, Error, Flags, Host, LogFormat, Logging, Mode, Servers, file,
-    parse::{self, boolean, keyword, number, optional, seconds},
-    values::{Source, Values},
+    Config, Error, Flags, HostSettings, HttpServers, LogFormat, Logging, Mode, file, parse,
+    parse::{boolean, keyword, number, optional, seconds},
+    values::{GivenBy, Values},
 };
 use crate::model::{Algorithm, DetectLocal, NodePortAddresses, Policy, Role};
 
@@ -43,7 +43,7 @@ pub(super) fn resolve(flags: &Flags) -> Result<Config, Error> {
         document: file::document(|setting| v.text(setting.name()).into()),
         flags: flags.clone(),
     };
-    let Servers {
+    let HttpServers {
         healthz, metrics, ..
     } = config.servers;
     for (field, address) in [
@@ -69,7 +69,7 @@ fn of_mode(v: &Values, mode: Mode, field: &str) -> String {
         (Mode::Ipvs, "syncPeriod") => format!("ipvs.{field}"),
         // These flags, but for the bit, serve mode nftables too.
         (Mode::Nftables, _)
-            if field == "masqueradeBit" || v.source(&iptables) != Some(Source::Flag) =>
+            if field == "masqueradeBit" || v.source(&iptables) != Some(GivenBy::Flag) =>
         {
             format!("nftables.{field}")
         }
@@ -174,7 +174,7 @@ fn service_metrics(v: &mut Values) -> Result<Option<usize>, Error> {
     Ok(v.get("service-metrics", boolean)?.then_some(limit))
 }
 
-fn servers(v: &mut Values, ipv6: bool) -> Result<Servers, Error> {
+fn servers(v: &mut Values, ipv6: bool) -> Result<HttpServers, Error> {
     let (any, loopback): (IpAddr, IpAddr) = if ipv6 {
         (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into())
     } else {
@@ -186,7 +186,7 @@ fn servers(v: &mut Values, ipv6: bool) -> Result<Servers, Error> {
     } else {
         (10256, 10249)
     };
-    Ok(Servers {
+    Ok(HttpServers {
         healthz: listen_address(
             v,
             "healthzBindAddress",
@@ -220,7 +220,7 @@ fn listen_address(
     match (v.source(field), &mut address) {
         (None, _) => address = Some(SocketAddr::new(default.ip(), port)),
         // The file may be kube-proxy's own, and then so is any port in it.
-        (Some(Source::File), Some(address)) if v.companion && address.port() != port => {
+        (Some(GivenBy::File), Some(address)) if v.companion && address.port() != port => {
             v.notice(&format!("ignoring the port in {field}, which may be kube-proxy's: a companion uses {port} unless a flag names another"));
             address.set_port(port);
         }
@@ -237,8 +237,8 @@ fn logging(v: &mut Values) -> Result<Logging, Error> {
     })
 }
 
-fn host(v: &mut Values) -> Result<Host, Error> {
-    Ok(Host {
+fn host(v: &mut Values) -> Result<HostSettings, Error> {
+    Ok(HostSettings {
         oom_score_adj: v.get("oomScoreAdj", number(-1000..=1000))?,
         conntrack_max_per_core: node_wide(v, "conntrack.maxPerCore", number(0..=COUNT_MAX))?,
         conntrack_min: node_wide(v, "conntrack.min", number(0..=COUNT_MAX))?,
@@ -263,7 +263,7 @@ fn node_wide<T: Default>(
     field: &str,
     parse: impl FnOnce(&str) -> Result<T, String>,
 ) -> Result<T, Error> {
-    if v.companion && v.source(field) != Some(Source::Flag) {
+    if v.companion && v.source(field) != Some(GivenBy::Flag) {
         v.ignore(
             field,
             "a companion changes node-wide settings only when a flag asks",

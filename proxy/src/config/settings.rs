@@ -1,10 +1,10 @@
 //! Every flag and configuration field, one to a line.
 
-use Kind::{Duration, List, Number, Paths, Switch, Text};
+use Syntax::{Duration, List, Number, Paths, Switch, Text};
 
 /// How a value is written, which decides its flag's syntax and its type in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum Syntax {
     Switch,
     Number,
     Duration,
@@ -22,7 +22,7 @@ pub(super) struct Setting {
     pub flag: &'static str,
     /// The path in a KubeProxyConfiguration. Empty if only a flag can set it.
     pub field: &'static str,
-    pub kind: Kind,
+    pub kind: Syntax,
     pub default: &'static str,
     /// Empty for what portway accepts and ignores.
     pub help: &'static str,
@@ -63,7 +63,7 @@ impl Setting {
 const fn setting(
     flag: &'static str,
     field: &'static str,
-    kind: Kind,
+    kind: Syntax,
     default: &'static str,
     help: &'static str,
 ) -> Setting {
@@ -79,11 +79,16 @@ const fn setting(
     }
 }
 
-const fn own(flag: &'static str, kind: Kind, default: &'static str, help: &'static str) -> Setting {
+const fn own(
+    flag: &'static str,
+    kind: Syntax,
+    default: &'static str,
+    help: &'static str,
+) -> Setting {
     setting(flag, "", kind, default, help)
 }
 
-const fn ignored(flag: &'static str, field: &'static str, kind: Kind) -> Setting {
+const fn ignored(flag: &'static str, field: &'static str, kind: Syntax) -> Setting {
     setting(flag, field, kind, "", "")
 }
 
@@ -91,7 +96,7 @@ pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
     OWN.iter().chain(KUBE_PROXY).chain(IGNORED)
 }
 
-const TEXT: Kind = Text("TEXT");
+const TEXT: Syntax = Text("TEXT");
 
 #[rustfmt::skip]
 pub(super) const OWN: &[Setting] = &[
@@ -104,7 +109,7 @@ pub(super) const OWN: &[Setting] = &[
     own("masquerade-imports", Switch, "false", "Masquerade pods' connections to other clusters' backends").shared(),
     own("drain-timeout", Duration, "5m", "How long a removed backend keeps its TCP connections").shared(),
     own("service-node-port-range", Text("FIRST-LAST"), "30000-32767", "The API server's NodePort range, which masquerading avoids").shared(),
-    own("steering-mark-bit", Number, "15", "The packet mark bit that steers external addresses to IPVS").shared(),
+    own("steering-mark-bit", Number, "15", "The fwmark bit that routes packets for external addresses to IPVS").shared(),
     own("service-metrics", Switch, "false", "Export each Service's connections, packets and bytes on /metrics"),
     own("service-metrics-limit", Number, "1000", "How many Services get such metrics, at six series each"),
     own("ipvs-conn-reuse-mode", Number, "", "net.ipv4.vs.conn_reuse_mode [default: 1 from Linux 5.9, else 0]"),

@@ -211,9 +211,9 @@ fn a_companion_takes_neither_ports_nor_sysctls_from_kube_proxys_file() {
         (address("0.0.0.0:10266"), address("0.0.0.0:10267"))
     );
     assert_eq!(config.kubeconfig, Some("ours".into()));
-    let mut host = Host {
+    let mut host = HostSettings {
         oom_score_adj: -999,
-        ..Host::default()
+        ..HostSettings::default()
     };
     host.ipvs_timeouts.tcp = 3 * 3600;
     assert_eq!(config.host, host);

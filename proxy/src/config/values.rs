@@ -2,13 +2,10 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use super::{
-    Error, Flags, file, parse,
-    settings::{self, Setting},
-};
+use super::{Error, Flags, file, parse, settings, settings::Setting};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum GivenBy {
     Flag,
     File,
 }
@@ -16,7 +13,7 @@ pub(super) enum Source {
 #[derive(Debug)]
 struct Given {
     text: String,
-    source: Source,
+    source: GivenBy,
     read: bool,
 }
 
@@ -42,7 +39,7 @@ impl Values {
             match name {
                 "config" => values.file = { paths }.next_back(),
                 "manifests" => values.manifests = paths.collect(),
-                _ => values.set(name, texts.join(",").trim(), Source::Flag),
+                _ => values.set(name, texts.join(",").trim(), GivenBy::Flag),
             }
         }
         values.companion = values.get("companion", parse::boolean)?;
@@ -71,7 +68,7 @@ impl Values {
         }
         for (name, text) in fields.given {
             if !self.given.contains_key(name) {
-                self.set(name, &text, Source::File);
+                self.set(name, &text, GivenBy::File);
             }
         }
         for path in fields.unknown {
@@ -86,7 +83,7 @@ impl Values {
         }
     }
 
-    fn set(&mut self, name: &'static str, text: &str, source: Source) {
+    fn set(&mut self, name: &'static str, text: &str, source: GivenBy) {
         self.given.insert(
             name,
             Given {
@@ -97,7 +94,7 @@ impl Values {
         );
     }
 
-    pub fn source(&self, name: &str) -> Option<Source> {
+    pub fn source(&self, name: &str) -> Option<GivenBy> {
         self.given.get(name).map(|given| given.source)
     }
 
@@ -161,7 +158,7 @@ impl Values {
             return name.into();
         };
         match &self.file {
-            Some(path) if self.source(name) != Some(Source::Flag) && !setting.field.is_empty() => {
+            Some(path) if self.source(name) != Some(GivenBy::Flag) && !setting.field.is_empty() => {
                 format!("{name} in {}", path.display())
             }
             _ => format!("--{}", setting.flag),

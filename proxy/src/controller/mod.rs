@@ -1,7 +1,6 @@
 //! `portway controller`: the one part that writes to the API, so that node proxies need not.
 
 mod dns;
-mod lease;
 mod names;
 mod view;
 
@@ -19,13 +18,12 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-use self::{lease::Election, names::Claims, view::View};
+use self::{names::Claims, view::View};
 use crate::{
+    cluster::{Api, Election, Events},
     config::Config,
-    events::Events,
-    http::server,
     model::{Kind, Update},
-    source::api::Api,
+    monitoring::http::server,
 };
 
 /// Lets a burst of changes cost one pass over the claims.

@@ -11,10 +11,10 @@ use super::{
     names::{Claim, Claims},
 };
 use crate::{
-    catalog::{Catalog, ClaimKind},
+    desired::catalog::Catalog,
     model::{
-        Collection, Kind, ObjectKey, Origin, Policy, ProxyName, Role, Service, ServiceKey, Socket,
-        Update,
+        ClaimKind, Collection, Kind, ObjectKey, Origin, Policy, ProxyName, Role, Service,
+        ServiceKey, Socket, Update,
     },
 };
 
@@ -124,12 +124,13 @@ impl View {
 
     fn served(&self, service: &Service, addresses: &[IpAddr], kind: ClaimKind) -> Vec<IpAddr> {
         let served = |&address: &IpAddr| {
-            let mut fronts = service
+            let mut frontends = service
                 .ports
                 .iter()
                 .map(|port| Socket::new(address, port.port, port.protocol));
             self.catalog.admit(service, address, kind).is_ok()
-                && fronts.any(|front| self.catalog.admit_port(service, front, kind).is_ok())
+                && frontends
+                    .any(|frontend| self.catalog.admit_port(service, frontend, kind).is_ok())
         };
         addresses.iter().copied().filter(served).collect()
     }
@@ -147,14 +148,14 @@ impl Zone for View {
     fn entry(&self, namespace: &str, name: &str) -> Option<Entry> {
         let key = ObjectKey::new(Origin::Api, Kind::ServiceImport, namespace, name);
         let import = self.catalog.service(&key)?;
-        let mut fronts = self.cluster_ips(import);
-        if fronts.is_empty() {
-            fronts = self.vips(import);
+        let mut frontends = self.cluster_ips(import);
+        if frontends.is_empty() {
+            frontends = self.vips(import);
         }
         let slices: Vec<_> = self.catalog.slices(&key).collect();
         Some(Entry::new(
             import,
-            fronts,
+            frontends,
             &slices,
             self.catalog.policy().cluster_name.as_deref(),
         ))

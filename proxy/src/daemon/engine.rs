@@ -1,45 +1,41 @@
-//! The one loop that takes inputs into the catalog and has the reconciler act on them.
+//! The engine's state, and what it does on each turn of its loop.
 
 use std::{
-    collections::HashSet,
     net::SocketAddr,
     time::{Duration, Instant, SystemTime},
 };
 
 use tracing::{info, warn};
 
-use super::{
-    gauges::Gauges,
-    inputs::{Handles, Inputs},
-    metronome::Metronome,
-    pacing::{Pacing, ticker},
-};
+use super::{gauges::Gauges, inputs::Handles, pacing::Pacing};
 use crate::{
-    catalog::{Catalog, ThisNode},
-    config::Config,
-    control::Queries,
-    http::HealthCheckPorts,
-    kernel::{Linux, News, Notifications},
-    model::{Kind, Object, ServiceKey, Update},
-    reconciler::{DataPath, Ranges, Reconciler, Repairs, Report, Settings},
-    takeover::Neighbour,
-    telemetry::{Health, Metrics},
+    desired::{
+        catalog::{Catalog, ThisNode},
+        datapath::{NodeSettings, Ranges},
+    },
+    model::{DataPath, Kind, Object, Policy, ServiceKey, Update},
+    monitoring::{
+        http::HealthCheckPorts,
+        telemetry::{Health, Metrics},
+    },
+    node::{
+        kernel::{Kernel, News, NodeAddresses},
+        reconciler::{Reconciler, Repairs, SyncReport},
+        takeover::CoexistingKubeProxy,
+    },
+    support::collections::HashSet,
 };
 
-const LIMIT_INTERVAL: Duration = Duration::from_millis(100);
-/// A backstop: routes announce their changes, but one that goes with its device does not.
-const RESYNC_INTERVAL: Duration = Duration::from_secs(600);
 /// A failure that persists is logged this often, and only so many different ones in that time.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_LOGGED: usize = 30;
-/// So that an endless stream of updates cannot keep the engine from syncing.
-const UPDATES_PER_SYNC: usize = 4096;
 
-pub(super) struct Engine {
+/// Takes inputs into the catalog, and has the reconciler act on them.
+pub(super) struct Engine<K> {
     pub catalog: Catalog,
-    pub reconciler: Reconciler<Linux>,
+    pub reconciler: Reconciler<K>,
     pub handles: Handles,
-    pub neighbour: Neighbour,
+    pub kube_proxy: CoexistingKubeProxy,
     pub health: Health,
     pub health_checks: HealthCheckPorts,
     pub gauges: Gauges,
@@ -49,9 +45,8 @@ pub(super) struct Engine {
     pub triggers: Vec<SystemTime>,
     /// Every Service has been staged once.
     pub caught_up: bool,
+    pub pacing: Pacing,
     path: DataPath,
-    notifications: Notifications,
-    pacing: Pacing,
     /// What to read again at the next resync.
     news: News,
     api_servers: Vec<SocketAddr>,
@@ -60,20 +55,18 @@ pub(super) struct Engine {
     logged: Vec<(String, Instant)>,
 }
 
-impl Engine {
+impl<K: Kernel + NodeAddresses> Engine<K> {
+    /// Adopts what the kernel holds, and writes nothing.
     pub async fn new(
-        config: &Config,
-        settings: Settings,
-        ipvs: Option<portway_ipvs::Client>,
+        mut kernel: K,
+        policy: Policy,
+        settings: NodeSettings,
         handles: Handles,
-        neighbour: Neighbour,
+        kube_proxy: CoexistingKubeProxy,
         health: Health,
         metrics: Metrics,
     ) -> anyhow::Result<Self> {
-        let catalog = Catalog::new(config.policy.clone());
-        let mut kernel = Linux::open(ipvs, metrics.clone())?;
-        // Before anything is read, so that no change falls in between.
-        let notifications = kernel.notifications()?;
+        let catalog = Catalog::new(policy);
         kernel.read_interfaces().await?;
         let ranges = Ranges {
             pods: catalog.pod_sources().to_vec(),
@@ -85,13 +78,12 @@ impl Engine {
             catalog,
             gauges: Gauges::new(metrics, handles.api.clone()),
             handles,
-            neighbour,
+            kube_proxy,
             health_checks: HealthCheckPorts::new(health.clone()),
             health,
-            backlog: HashSet::new(),
+            backlog: HashSet::default(),
             triggers: Vec::new(),
             caught_up: false,
-            notifications,
             pacing: Pacing::new(),
             news: News::default(),
             api_servers: Vec::new(),
@@ -102,75 +94,28 @@ impl Engine {
         Ok(engine)
     }
 
-    pub async fn run(mut self, mut inputs: Inputs, mut queries: Queries) -> anyhow::Result<()> {
-        let mut upkeep = Metronome::start()?;
-        let [mut limits, mut backstop] = [LIMIT_INTERVAL, RESYNC_INTERVAL].map(ticker);
-        let mut report = Report::default();
-        // The fixed chains go in while the lists are on their way.
+    /// Puts the fixed chains in while the lists are on their way.
+    pub async fn prepare(&mut self) {
+        let mut report = SyncReport::default();
         self.reconciler.commit(&mut report).await;
-        self.conclude(report);
-        loop {
-            let (mut report, mut tended) = (Report::default(), false);
-            tokio::select! {
-                Some(update) = inputs.updates.recv() => self.apply(update),
-                Some((target, verdict)) = inputs.verdicts.recv() => self.catalog.set_verdict(target, verdict),
-                Some((name, addresses)) = inputs.names.recv() => self.catalog.set_resolved(name, addresses),
-                Ok(()) = inputs.api_servers.changed() => {}
-                news = self.notifications.next() => {
-                    self.news |= news?;
-                    self.pacing.request(Duration::ZERO);
-                    continue;
-                }
-                () = self.neighbour.changed() => {
-                    self.news = News::EVERYTHING;
-                    self.resync(&mut report).await;
-                }
-                Some(query) = queries.recv() => {
-                    query(&self.catalog, &self.reconciler);
-                    continue;
-                }
-                () = self.pacing.next() => self.resync(&mut report).await,
-                Some(seconds) = upkeep.tick() => {
-                    self.tend(seconds, &mut report).await;
-                    tended = true;
-                }
-                _ = limits.tick(), if self.reconciler.has_limits() => {
-                    for (key, full) in self.reconciler.full_backends().await {
-                        self.catalog.set_full_backends(&key, full);
-                    }
-                }
-                _ = backstop.tick() => {
-                    self.news |= News { table: false, ..News::EVERYTHING };
-                    self.resync(&mut report).await;
-                }
-            }
-            self.take_waiting(&mut inputs);
-            let had_work = self.sync(&mut report).await;
-            // Only upkeep can tell that a change has left it nothing to do.
-            let is_idle = tended && !had_work && report.failures == 0;
-            upkeep.rest(if is_idle { self.reconciler.rest() } else { 0 });
-            self.conclude(report);
-        }
+        self.conclude(&report);
     }
 
-    fn take_waiting(&mut self, inputs: &mut Inputs) {
-        for update in std::iter::from_fn(|| inputs.updates.try_recv().ok()).take(UPDATES_PER_SYNC) {
-            self.apply(update);
-        }
-        while let Ok((target, verdict)) = inputs.verdicts.try_recv() {
-            self.catalog.set_verdict(target, verdict);
-        }
-        while let Ok((name, addresses)) = inputs.names.try_recv() {
-            self.catalog.set_resolved(name, addresses);
-        }
-        if *inputs.api_servers.borrow() != self.api_servers {
-            self.api_servers = inputs.api_servers.borrow().clone();
+    /// Asks for a resync of what may have changed.
+    pub fn kernel_changed(&mut self, news: News) {
+        self.news |= news;
+        self.pacing.request(Duration::ZERO);
+    }
+
+    pub fn set_api_servers(&mut self, addresses: &[SocketAddr]) {
+        if addresses != self.api_servers {
+            self.api_servers = addresses.to_vec();
             self.describe_this_node();
         }
     }
 
-    fn apply(&mut self, update: Update) {
-        let metrics = &self.gauges.kube_proxy;
+    pub fn apply(&mut self, update: Update) {
+        let metrics = &self.gauges.metrics;
         let count = |kind| match kind {
             Kind::Service | Kind::ServiceImport => metrics.service_changed(),
             Kind::EndpointSlice => metrics.endpoints_changed(),
@@ -193,7 +138,7 @@ impl Engine {
             } => {
                 objects.iter().for_each(|object| count(object.key().kind));
                 self.handles
-                    .listing
+                    .synced
                     .record(*collection, *complete, Instant::now());
             }
         }
@@ -207,7 +152,7 @@ impl Engine {
     }
 
     fn describe_this_node(&mut self) {
-        let situation = self.neighbour.situation();
+        let situation = self.kube_proxy.situation();
         self.reconciler.inheritance = situation.fronts.clone();
         let interfaces = self.reconciler.kernel().interfaces();
         // A translation comes before IPVS, so the nftables path has no quarrel with that mode.
@@ -221,8 +166,10 @@ impl Engine {
         });
     }
 
-    async fn resync(&mut self, report: &mut Report) {
+    /// Reads again what `news` names, and what the kernel has announced since the last time.
+    pub async fn resync(&mut self, news: News, report: &mut SyncReport) {
         self.health.queued();
+        self.news |= news;
         let mut news = std::mem::take(&mut self.news);
         if news.addresses {
             let kernel = self.reconciler.kernel();
@@ -246,16 +193,21 @@ impl Engine {
         }
     }
 
-    async fn tend(&mut self, seconds: usize, report: &mut Report) {
+    pub async fn periodic_resync(&mut self, now: Instant, report: &mut SyncReport) {
         self.health.queued();
         let is_node = |address| self.catalog.is_node_address(address);
-        self.reconciler
-            .tend(Instant::now(), seconds, is_node, report)
-            .await;
+        self.reconciler.periodic_resync(now, is_node, report).await;
     }
 
-    fn conclude(&mut self, report: Report) {
-        self.gauges.record(&report);
+    pub async fn poll_limits(&mut self) {
+        for (key, full) in self.reconciler.full_backends().await {
+            self.catalog.set_full_backends(&key, full);
+        }
+    }
+
+    /// Logs what a turn did, sets the proxy's health by it, and schedules any retry.
+    pub fn conclude(&mut self, report: &SyncReport) {
+        self.gauges.record(report);
         self.health.set_failure(report.messages.first().cloned());
         if report.repairs != Repairs::default() {
             let Repairs {
@@ -271,7 +223,9 @@ impl Engine {
         let now = Instant::now();
         self.logged.retain(|(_, at)| now < *at + REPEAT_INTERVAL);
         for message in &report.messages {
-            if self.logged.len() >= MAX_LOGGED || self.logged.iter().any(|(it, _)| it == message) {
+            if self.logged.len() >= MAX_LOGGED
+                || self.logged.iter().any(|(logged, _)| logged == message)
+            {
                 continue;
             }
             self.logged.push((message.clone(), now));
@@ -283,7 +237,7 @@ impl Engine {
         if report.failures == 0 {
             self.pacing.succeeded();
             if self.caught_up && report.restage.is_empty() {
-                self.neighbour.all_programmed();
+                self.kube_proxy.all_programmed();
             }
         } else {
             // What failed may have failed because the kernel is not as we think.
@@ -304,7 +258,7 @@ impl Engine {
             }
         }
         if !report.restage.is_empty() {
-            self.backlog.extend(report.restage);
+            self.backlog.extend(report.restage.iter().cloned());
             self.pacing.request(Duration::ZERO);
         }
     }

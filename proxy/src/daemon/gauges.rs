@@ -12,26 +12,25 @@ use prometheus_client::{
 };
 
 use crate::{
-    catalog::ClaimKind,
-    model::{Family, ServiceKey, TrafficPolicy},
-    plan::ServicePlan,
-    reconciler::Report,
-    source::api::Api,
-    telemetry::{Metrics, Traffic},
+    cluster::Api,
+    desired::plan::ServicePlan,
+    model::{ClaimKind, Family, ServiceKey, TrafficPolicy},
+    monitoring::telemetry::{Metrics, TrafficOrigin},
+    node::reconciler::SyncReport,
 };
 
 /// A port under policy Local with no backend here: whether the policy is the external one, and its family.
-type Starved = (bool, Family);
+type NoLocalEndpoints = (bool, Family);
 
 pub(super) struct Gauges {
-    pub kube_proxy: Metrics,
+    pub metrics: Metrics,
     repairs: Labelled<[(&'static str, &'static str); 1], Counter>,
     failures: Counter,
-    starved: HashMap<ServiceKey, Vec<Starved>>,
-    totals: BTreeMap<Starved, usize>,
+    without_local: HashMap<ServiceKey, Vec<NoLocalEndpoints>>,
+    totals: BTreeMap<NoLocalEndpoints, usize>,
 }
 
-/// Read at each scrape, since the engine may be resting or stuck.
+/// Read at each scrape, since the engine may be stuck.
 struct DataAge {
     api: Option<Api>,
     started: Instant,
@@ -56,18 +55,18 @@ impl fmt::Debug for DataAge {
 }
 
 impl Gauges {
-    pub fn new(kube_proxy: Metrics, api: Option<Api>) -> Self {
+    pub fn new(metrics: Metrics, api: Option<Api>) -> Self {
         let totals = [false, true]
             .into_iter()
             .flat_map(|external| Family::ALL.map(|family| ((external, family), 0)));
         let gauges = Self {
-            kube_proxy,
+            metrics,
             repairs: Labelled::default(),
             failures: Counter::default(),
-            starved: HashMap::new(),
+            without_local: HashMap::new(),
             totals: totals.collect(),
         };
-        gauges.kube_proxy.register(|registry| {
+        gauges.metrics.register(|registry| {
             registry.register(
                 "portway_repairs",
                 "Kernel entries found changed by another program",
@@ -87,11 +86,11 @@ impl Gauges {
                 },
             );
         });
-        gauges.record(&Report::default());
+        gauges.record(&SyncReport::default());
         gauges
     }
 
-    pub fn record(&self, report: &Report) {
+    pub fn record(&self, report: &SyncReport) {
         let repairs = report.repairs;
         for (kind, count) in [
             ("nftables", repairs.nftables),
@@ -104,12 +103,12 @@ impl Gauges {
         }
         self.failures.inc_by(report.failures as u64);
         if report.has_table_failure() {
-            self.kube_proxy.nftables_sync_failed();
+            self.metrics.nftables_sync_failed();
         }
     }
 
-    pub fn count_starved(&mut self, key: &ServiceKey, plan: &ServicePlan) {
-        let mut starved = Vec::new();
+    pub fn count_no_local_endpoints(&mut self, key: &ServiceKey, plan: &ServicePlan) {
+        let mut without_local = Vec::new();
         for port in &plan.ports {
             if port.has_backends(TrafficPolicy::Local) || !port.has_backends(TrafficPolicy::Cluster)
             {
@@ -119,33 +118,33 @@ impl Gauges {
                 let applies = |kind: ClaimKind, policy| {
                     kind.is_external() == external && policy == TrafficPolicy::Local
                 };
-                starved.extend(
+                without_local.extend(
                     port.fronts
                         .iter()
-                        .any(|it| applies(it.kind, it.policy))
+                        .any(|frontend| applies(frontend.kind, frontend.policy))
                         .then_some((external, port.family)),
                 );
             }
         }
-        for it in self.starved.remove(key).unwrap_or_default() {
-            self.totals.entry(it).and_modify(|total| *total -= 1);
+        for kind in self.without_local.remove(key).unwrap_or_default() {
+            self.totals.entry(kind).and_modify(|total| *total -= 1);
         }
-        for it in &starved {
-            *self.totals.entry(*it).or_default() += 1;
+        for kind in &without_local {
+            *self.totals.entry(*kind).or_default() += 1;
         }
-        if !starved.is_empty() {
-            self.starved.insert(key.clone(), starved);
+        if !without_local.is_empty() {
+            self.without_local.insert(key.clone(), without_local);
         }
     }
 
-    pub fn publish_starved(&self) {
+    pub fn publish_no_local_endpoints(&self) {
         for ((external, family), total) in &self.totals {
             let traffic = if *external {
-                Traffic::External
+                TrafficOrigin::External
             } else {
-                Traffic::Internal
+                TrafficOrigin::Internal
             };
-            self.kube_proxy
+            self.metrics
                 .set_no_local_endpoints(traffic, *family, *total);
         }
     }

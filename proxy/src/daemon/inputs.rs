@@ -8,24 +8,15 @@ use std::{
 use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
-use super::listing::Listing;
+use super::synced::SyncedSources;
 use crate::{
+    cluster::{Api, Events},
     config::Config,
-    events::Events,
-    model::{Kind, Name, ProbeTarget, Update, Verdict},
-    probe::Prober,
-    resolver::Resolver,
-    source::{api::Api, manifests},
-    telemetry::Metrics,
+    inputs::{probe::Prober, resolver::Resolver, source::manifests},
+    model::{KINDS, Name, ProbeTarget, Update, Verdict},
+    monitoring::telemetry::Metrics,
 };
 
-pub(crate) const KINDS: [Kind; 5] = [
-    Kind::Service,
-    Kind::EndpointSlice,
-    Kind::Node,
-    Kind::ServiceImport,
-    Kind::ServiceCidr,
-];
 /// Past this many, the watches wait for the engine.
 const QUEUED_UPDATES: usize = 1024;
 const API_ADDRESS_REFRESH: Duration = Duration::from_secs(60);
@@ -40,7 +31,7 @@ pub(super) struct Inputs {
 /// The handles through which the engine steers those tasks.
 pub(super) struct Handles {
     pub api: Option<Api>,
-    pub listing: Listing,
+    pub synced: SyncedSources,
     pub prober: Prober,
     pub resolver: Resolver,
     pub events: Events,
@@ -71,7 +62,7 @@ pub(super) async fn start(config: &Config, metrics: &Metrics) -> anyhow::Result<
     let prober = Prober::new(send_verdict);
     metrics.register(|registry| prober.register(registry));
     let handles = Handles {
-        listing: Listing::new(if api.is_some() { &KINDS } else { &[] }, has_manifests),
+        synced: SyncedSources::new(if api.is_some() { &KINDS } else { &[] }, has_manifests),
         events: Events::new(api.as_ref().map(Api::client), &config.policy.node_name),
         resolver: Resolver::new(send_name),
         prober,

@@ -1,29 +1,34 @@
 //! The running proxy: starts the sources and servers, and feeds the engine.
 
 mod engine;
+mod event_loop;
 mod gauges;
 mod inputs;
-mod listing;
-mod metronome;
 mod observers;
 mod pacing;
-mod path;
 mod sync;
+mod synced;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Context, bail};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-pub(crate) use self::{
-    inputs::KINDS,
-    path::{choose_path, ipvs_if_loaded},
-};
+use self::engine::Engine;
 use crate::{
     config::Config,
-    host, http,
-    reconciler::{DataPath, Settings},
-    takeover::{Lock, Neighbour},
-    telemetry::{Health, Metrics},
+    desired::datapath::NodeSettings,
+    model::DataPath,
+    monitoring::{
+        http,
+        telemetry::{Health, Metrics},
+    },
+    node::{
+        host, kernel,
+        kernel::Linux,
+        takeover::{CoexistingKubeProxy, Lock},
+    },
 };
 
 /// Runs until told to stop. The rules stay in the kernel, for the next run to adopt.
@@ -45,9 +50,9 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
 
 /// Does only what takes more privileges than the proxy itself.
 pub async fn init_only(config: &Config) -> anyhow::Result<()> {
-    let mut ipvs = path::wanted_ipvs(config.mode).await?;
+    let mut ipvs = host::wanted_ipvs(config.mode).await?;
     if ipvs.is_some() {
-        host::preload_schedulers().await;
+        kernel::preload_schedulers().await;
     }
     if !host::tune(config, ipvs.as_mut()).await {
         bail!("some node settings could not be made; see the warnings above");
@@ -56,7 +61,7 @@ pub async fn init_only(config: &Config) -> anyhow::Result<()> {
 }
 
 async fn serve(config: &Config) -> anyhow::Result<()> {
-    let (path, mut ipvs) = choose_path(config.mode).await?;
+    let (path, mut ipvs) = host::choose_path(config.mode).await?;
     info!(
         version = env!("CARGO_PKG_VERSION"),
         node = &*config.policy.node_name,
@@ -64,13 +69,13 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         path = path.name(),
         "starting"
     );
-    path::warn_of_scheduler(path, config.policy.scheduler.algorithm);
+    host::warn_of_scheduler(path, config.policy.scheduler.algorithm);
     let _lock = Lock::acquire().await?;
     let (health, metrics) = (Health::new(config.sync_period), Metrics::new());
     let (queries, started) = observers::start(config, path, health.clone(), &metrics);
-    let neighbour = Neighbour::meet(config, path).await;
-    let (inputs, outputs) = inputs::start(config, &metrics).await?;
-    started.get_or_init(|| outputs.api.clone());
+    let kube_proxy = CoexistingKubeProxy::meet(config, path).await;
+    let (mut inputs, handles) = inputs::start(config, &metrics).await?;
+    started.get_or_init(|| handles.api.clone());
     let servers = tokio::spawn(http::serve(
         config,
         path.name(),
@@ -84,24 +89,26 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         ranges: Vec::new(),
     };
     tokio::task::spawn_blocking(move || needs.warn_of_firewalls());
-    let engine = engine::Engine::new(
-        config,
-        settings(config, path),
-        ipvs,
-        outputs,
-        neighbour,
-        health,
-        metrics,
+    const UNREADABLE: &str = "cannot read the kernel's state";
+    let mut kernel = Linux::open(ipvs, metrics.clone()).context(UNREADABLE)?;
+    // Before anything is read, so that no change falls in between.
+    let notifications = kernel.notifications().context(UNREADABLE)?;
+    let notifications = futures::stream::unfold(notifications, async |mut notifications| {
+        Some((notifications.next().await, notifications))
+    });
+    let (policy, settings) = (config.policy.clone(), settings(config, path));
+    let engine = Engine::new(
+        kernel, policy, settings, handles, kube_proxy, health, metrics,
     );
-    let engine = engine.await.context("cannot read the kernel's state")?;
+    let mut engine = engine.await.context(UNREADABLE)?;
     tokio::select! {
-        outcome = engine.run(inputs, queries) => outcome,
+        outcome = engine.run(&mut inputs, notifications, queries) => outcome,
         error = servers => Err(error?),
     }
 }
 
-pub(crate) fn settings(config: &Config, path: DataPath) -> Settings {
-    Settings {
+pub(crate) fn settings(config: &Config, path: DataPath) -> NodeSettings {
+    NodeSettings {
         path,
         detect_local: config.policy.detect_local.clone(),
         steering_mark: config.steering_mark(),

@@ -3,13 +3,11 @@
 use std::sync::{Arc, OnceLock};
 
 use crate::{
+    admin::{EngineHandle, Queries, inspect::ProxyView, service_metrics, socket},
+    cluster::Api,
     config::Config,
-    control::{self, Engine, Queries},
-    inspect::ProxyView,
-    model::Role,
-    reconciler::DataPath,
-    source::api::Api,
-    telemetry::{Health, Metrics, services},
+    model::{DataPath, Role},
+    monitoring::telemetry::{Health, Metrics},
 };
 
 /// Set once the sources have started, to the API server if it is one of them.
@@ -21,14 +19,14 @@ pub(super) fn start(
     health: Health,
     metrics: &Metrics,
 ) -> (Queries, Started) {
-    let (engine, queries) = Engine::channel();
+    let (engine, queries) = EngineHandle::channel();
     if let Some(limit) = config.service_metrics {
-        services::start(metrics, engine.clone(), data_path, limit);
+        service_metrics::start(metrics, engine.clone(), data_path, limit);
     }
     let (node, role) = (config.policy.node_name.clone(), config.policy.role);
     let started = Started::default();
     let sources = started.clone();
-    tokio::spawn(control::serve(engine, move || {
+    tokio::spawn(socket::serve(engine, move || {
         let report = health.report();
         let api = sources.get().and_then(Option::as_ref);
         let contact = api.and_then(Api::last_contact);
@@ -42,8 +40,9 @@ pub(super) fn start(
             healthy: report.healthy,
             failure: health.failure(),
             uses_api: api.is_some(),
-            api_data_age_seconds: contact.map(|it| it.elapsed().as_secs()),
-            arguments: (std::env::args_os().map(|it| it.to_string_lossy().into())).collect(),
+            api_data_age_seconds: contact.map(|heard| heard.elapsed().as_secs()),
+            arguments: (std::env::args_os().map(|argument| argument.to_string_lossy().into()))
+                .collect(),
         }
     }));
     (queries, started)

@@ -5,14 +5,16 @@ use std::{num::NonZeroU32, time::Duration};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter, clock::Clock};
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-/// Enough for one mishap to be repaired at once, and too few for a fight to cost much.
+use crate::support::{Backoff, jittered};
+
+/// Enough for one fault to be repaired at once, and too few for a fight to cost much.
 const RESYNCS_PER_SECOND: NonZeroU32 = NonZeroU32::new(4).unwrap();
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 
 pub(super) struct Pacing {
     limiter: DefaultDirectRateLimiter,
-    backoff: Duration,
+    backoff: Backoff,
     /// When the kernel should next be read again.
     due: Option<Instant>,
 }
@@ -21,7 +23,7 @@ impl Pacing {
     pub fn new() -> Self {
         Self {
             limiter: RateLimiter::direct(Quota::per_second(RESYNCS_PER_SECOND)),
-            backoff: FIRST_RETRY,
+            backoff: Backoff::new(FIRST_RETRY, SLOWEST_RETRY),
             due: None,
         }
     }
@@ -32,12 +34,12 @@ impl Pacing {
     }
 
     pub fn failed(&mut self) {
-        self.request(self.backoff.mul_f64(0.5 + fastrand::f64() / 2.0));
-        self.backoff = (self.backoff * 2).min(SLOWEST_RETRY);
+        let delay = jittered(self.backoff.advance());
+        self.request(delay);
     }
 
     pub fn succeeded(&mut self) {
-        self.backoff = FIRST_RETRY;
+        self.backoff.reset();
     }
 
     /// Resolves when a resync is due and allowed. Safe to cancel.

@@ -6,72 +6,63 @@ use tracing::{debug, warn};
 
 use super::engine::Engine;
 use crate::{
-    catalog::{Catalog, Dependency, Interest},
+    desired::{
+        catalog::{Catalog, Dependency, Interest},
+        datapath::Ranges,
+        plan,
+    },
     model::{Family, HealthCheck, Kind, NodePortAddresses, Origin, Role, ServiceKey},
-    plan,
-    reconciler::{Ranges, Report},
-    telemetry::SyncKind,
+    monitoring::telemetry::SyncKind,
+    node::{
+        kernel::{Kernel, NodeAddresses},
+        reconciler::SyncReport,
+    },
 };
 
 /// Bounds the memory that a cold start needs, and the size of a transaction.
 const SERVICES_PER_COMMIT: RangeInclusive<usize> = 250..=2000;
-/// The kernel walks every front at each commit that adds one, so many commits take quadratic time.
+/// The kernel walks every frontend at each commit that adds one, so many commits take quadratic time.
 const COMMITS: usize = 40;
 
-impl Engine {
-    /// Returns whether there was anything to plan.
-    pub(super) async fn sync(&mut self, report: &mut Report) -> bool {
+impl<K: Kernel + NodeAddresses> Engine<K> {
+    pub(super) async fn sync(&mut self, report: &mut SyncReport) {
         let start = Instant::now();
-        let listed = self.handles.listing.may_program(Origin::Api, start);
+        let is_synced = self.handles.synced.may_program(Origin::Api, start);
         self.backlog.extend(self.catalog.take_dirty());
-        let mut keys: Vec<_> = match listed {
+        let mut keys: Vec<_> = match is_synced {
             true => std::mem::take(&mut self.backlog).into_iter().collect(),
             false => self
                 .backlog
                 .extract_if(|key| key.origin == Origin::Manifest)
                 .collect(),
         };
-        let first = listed && !self.caught_up;
+        let first = is_synced && !self.caught_up;
         let has_work = first || !keys.is_empty();
         if has_work {
             self.health.queued();
-            self.gauges.kube_proxy.sync_queued();
+            self.gauges.metrics.sync_queued();
         }
-        self.follow_own_node(listed, first);
+        self.follow_own_node(is_synced, first);
 
         let mut ended = HashSet::new();
-        let mut batches = batches(&self.catalog, &mut keys, first)
-            .enumerate()
-            .peekable();
-        // A health check port opens only when its Service's commit is done.
-        let mut checks = Vec::new();
-        while let Some((index, batch)) = batches.next() {
-            let earlier = checks.len();
-            checks.extend(batch.iter().map(|key| (key, self.stage(key, &mut ended))));
-            // The first may be urgent. For the others, the kernel takes as long as planning does.
-            let done = if index > 0 && batches.peek().is_some() {
-                self.reconciler.start_commit(report).await;
-                earlier
-            } else {
-                self.reconciler.commit(report).await;
-                checks.len()
-            };
-            for (key, check) in checks.drain(..done) {
+        for batch in batches(&self.catalog, &mut keys, first) {
+            let checks = Vec::from_iter(batch.iter().map(|key| self.stage(key, &mut ended)));
+            self.reconciler.commit(report).await;
+            // A health check port opens only when its Service's commit is done.
+            for (key, check) in batch.iter().zip(checks) {
                 self.health_checks.set(key, check);
             }
         }
-        drop(batches);
         self.stop(ended);
-        self.caught_up |= listed;
-        let pruned = self.handles.listing.may_prune()
-            && !self.awaits_kube_proxy()
-            && self.reconciler.prune();
+        self.caught_up |= is_synced;
+        let pruned =
+            self.handles.synced.may_prune() && !self.awaits_kube_proxy() && self.reconciler.prune();
         if pruned || keys.is_empty() {
             self.reconciler.commit(report).await;
         }
 
         if has_work {
-            let metrics = &self.gauges.kube_proxy;
+            let metrics = &self.gauges.metrics;
             metrics.synced(
                 if first {
                     SyncKind::Full
@@ -83,23 +74,25 @@ impl Engine {
             self.triggers
                 .drain(..)
                 .for_each(|triggered| metrics.programmed(triggered));
-            self.gauges.publish_starved();
+            self.gauges.publish_no_local_endpoints();
             debug!(services = keys.len(), took = ?start.elapsed(), "synced");
         }
         // What is left changed nothing, as when only a slice's timestamp moves.
         self.triggers.clear();
-        has_work
     }
 
     /// Whether pruning would hand a Service to a kube-proxy that is not ready for it.
     fn awaits_kube_proxy(&self) -> bool {
-        self.neighbour.situation().starting
-            && (self.reconciler.orphans()).any(|front| self.catalog.service_at(front).is_some())
+        self.kube_proxy.situation().starting
+            && (self.reconciler.orphans())
+                .any(|frontend| self.catalog.service_at(frontend).is_some())
     }
 
-    fn follow_own_node(&mut self, listed: bool, first: bool) {
+    fn follow_own_node(&mut self, is_synced: bool, first: bool) {
         let catalog = &self.catalog;
-        self.reconciler.kernel().preferred_source = catalog.primary_address(Family::V4);
+        self.reconciler
+            .kernel()
+            .set_preferred_source(catalog.primary_address(Family::V4));
         let addresses = || {
             Family::ALL
                 .map(|family| catalog.node_port_addresses(family))
@@ -107,10 +100,10 @@ impl Engine {
         };
         let restricted = catalog.policy().node_port_addresses != NodePortAddresses::All;
         self.health_checks.set_addresses(restricted.then(addresses));
-        if listed {
+        if is_synced {
             // Beside kube-proxy, unallocated addresses are its business.
             let guards = catalog.policy().role == Role::Replace
-                && self.handles.listing.knows(Kind::ServiceCidr);
+                && self.handles.synced.knows(Kind::ServiceCidr);
             let services = if guards {
                 catalog.service_cidrs()
             } else {
@@ -135,7 +128,7 @@ impl Engine {
         if !self.reconciler.is_limited(key) {
             self.catalog.set_full_backends(key, Vec::new());
         }
-        self.gauges.count_starved(key, &plan);
+        self.gauges.count_no_local_endpoints(key, &plan);
         plan.warnings.extend(limitations);
         match self.catalog.service(key) {
             Some(service) => self.handles.events.report(service, &plan.warnings),
@@ -186,8 +179,10 @@ fn batches<'a>(
 }
 
 fn is_urgent(catalog: &Catalog, key: &ServiceKey) -> bool {
-    let serves_dns =
-        || (catalog.service(key)).is_some_and(|it| it.ports.iter().any(|port| port.port == 53));
+    let serves_dns = || {
+        (catalog.service(key))
+            .is_some_and(|service| service.ports.iter().any(|port| port.port == 53))
+    };
     key.is_api_service()
         || (key.namespace.ends_with("-system") || key.namespace.ends_with("dns")) && serves_dns()
 }
@@ -224,7 +219,7 @@ mod tests {
         let batches = Vec::from_iter(batches(&catalog, &mut keys, true));
         assert_eq!(batches[0], urgent);
         assert_eq!(
-            Vec::from_iter(batches.iter().map(|it| it.len())),
+            Vec::from_iter(batches.iter().map(|batch| batch.len())),
             [2, 250, 51]
         );
     }

@@ -17,9 +17,10 @@ use kube::{
 
 use super::{Check, Finding, Level, version};
 use crate::{
+    cluster::Api,
     config::Config,
+    inputs::source::api::{IMPORT_CRD, describe},
     model::{DetectLocal, Policy},
-    source::api::{Api, IMPORT_CRD, describe},
 };
 
 const API: Check = Check("API server");

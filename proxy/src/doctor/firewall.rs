@@ -6,9 +6,11 @@ use serde::Deserialize;
 
 use super::{Check, Finding, program::run};
 use crate::{
-    host::firewall::{Needs, Opening},
-    kernel::TABLE,
-    reconciler::DataPath,
+    model::DataPath,
+    node::{
+        host::firewall::{Needs, Opening},
+        kernel::TABLE,
+    },
 };
 
 const CHECK: Check = Check("firewall");

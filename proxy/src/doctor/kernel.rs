@@ -4,9 +4,9 @@ use portway_ipvs::{Client, Error};
 
 use super::{Check, Finding, program::run, version};
 use crate::{
+    admin::inspect::ProxyView,
     config::{Config, Mode},
-    inspect::ProxyView,
-    reconciler::DataPath,
+    model::DataPath,
 };
 
 const CAP_NET_ADMIN: u64 = 1 << 12;

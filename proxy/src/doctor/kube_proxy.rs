@@ -1,7 +1,11 @@
 //! A kube-proxy on this node, and what living with it takes.
 
 use super::{Check, Finding};
-use crate::{config::Config, model::Role, reconciler::DataPath, takeover::KubeProxy};
+use crate::{
+    config::Config,
+    model::{DataPath, Role},
+    node::takeover::KubeProxy,
+};
 
 const CHECK: Check = Check("kube-proxy");
 

@@ -10,10 +10,9 @@ mod sysctls;
 use serde::Serialize;
 
 use crate::{
+    admin::{inspect::ProxyView, socket},
     config::Config,
-    control,
-    host::{Sysctls, firewall::Needs, version},
-    inspect::ProxyView,
+    node::host::{Sysctls, firewall::Needs, version},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -83,7 +82,7 @@ impl Finding {
     }
 }
 
-pub async fn examine(config: &Config, proxy: &Result<ProxyView, control::Error>) -> Vec<Finding> {
+pub async fn examine(config: &Config, proxy: &Result<ProxyView, socket::Error>) -> Vec<Finding> {
     let running = proxy.as_ref().ok();
     let (capabilities, nft) = (kernel::capabilities(), kernel::nft().await);
     let can_look = [&capabilities, &nft].iter().all(|it| it.level == Level::Ok);
@@ -117,7 +116,7 @@ pub async fn examine(config: &Config, proxy: &Result<ProxyView, control::Error>)
     findings
 }
 
-fn proxy(proxy: &Result<ProxyView, control::Error>) -> Finding {
+fn proxy(proxy: &Result<ProxyView, socket::Error>) -> Finding {
     let check = Check("proxy");
     match proxy {
         Ok(proxy) => match proxy.trouble() {
@@ -127,12 +126,12 @@ fn proxy(proxy: &Result<ProxyView, control::Error>) -> Finding {
                 "deal with the other findings, then read the proxy's log",
             ),
         },
-        Err(control::Error::NotRunning) => check.warn(
+        Err(socket::Error::NotRunning) => check.warn(
             "portway is not running here, so any rules that it left follow no change",
             "start it, unless this is a check before installing",
         ),
-        Err(error @ (control::Error::NotRoot | control::Error::Version(_))) => check.skip(error),
-        Err(error @ control::Error::Impostor(_)) => {
+        Err(error @ (socket::Error::NotRoot | socket::Error::Version(_))) => check.skip(error),
+        Err(error @ socket::Error::Impostor(_)) => {
             check.fail(error, "end the process that holds the socket @portway")
         }
         Err(error) => check.fail(
@@ -145,11 +144,11 @@ fn proxy(proxy: &Result<ProxyView, control::Error>) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::reconciler::DataPath;
+    use crate::model::DataPath;
 
     #[test]
     fn only_an_impostor_is_to_be_ended() {
-        use control::Error::{Broken, Impostor, NotRoot, Silent, Version};
+        use socket::Error::{Broken, Impostor, NotRoot, Silent, Version};
         for (error, level, remedy) in [
             (Impostor(1000), Level::Fail, "end the process"),
             (Silent, Level::Fail, "its log"),

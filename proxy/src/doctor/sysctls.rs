@@ -5,10 +5,8 @@ use std::ops::RangeInclusive;
 use super::{Check, Finding, Level};
 use crate::{
     config::Config,
-    host::{self, Sysctls},
-    kernel::Routing,
-    model::{DetectLocal, Role},
-    reconciler::DataPath,
+    model::{DataPath, DetectLocal, Role},
+    node::{host, host::Sysctls, kernel::Routing},
 };
 
 const CHECK: Check = Check("sysctls");
@@ -119,7 +117,7 @@ pub(super) fn node_ports(sysctls: &Sysctls, range: &RangeInclusive<u16>) -> Find
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fake_kernel;
+    use crate::node::host::fake_kernel;
 
     #[test]
     fn a_conntrack_table_that_is_nearly_full_is_reported() {

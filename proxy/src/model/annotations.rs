@@ -55,7 +55,7 @@ impl<T> PerPort<T> {
     }
 }
 
-/// An item of the `backends` annotation.
+/// A static backend: an item of the `backends` annotation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListedBackend {
     pub host: Host,

@@ -23,6 +23,15 @@ pub enum Kind {
     ServiceCidr,
 }
 
+/// The kinds that a proxy watches.
+pub(crate) const KINDS: [Kind; 5] = [
+    Kind::Service,
+    Kind::EndpointSlice,
+    Kind::Node,
+    Kind::ServiceImport,
+    Kind::ServiceCidr,
+];
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ObjectKey {
     /// Empty for a Node.

@@ -1,6 +1,8 @@
 //! The slim types that every stage shares. Nothing here knows Kubernetes' wire format or the kernel.
 
 mod annotations;
+mod claim;
+mod data_path;
 mod key;
 mod net;
 mod node;
@@ -9,10 +11,13 @@ mod probe;
 mod scheduler;
 mod service;
 mod slice;
+pub(crate) mod text;
 mod update;
 mod warning;
 
 pub use annotations::*;
+pub use claim::*;
+pub use data_path::*;
 pub use key::*;
 pub use net::*;
 pub use node::*;

@@ -19,7 +19,9 @@ impl Protocol {
     pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
 
     pub fn from_number(number: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|it| it.number() == number)
+        Self::ALL
+            .into_iter()
+            .find(|protocol| protocol.number() == number)
     }
 
     /// The IANA protocol number.
@@ -70,7 +72,7 @@ impl fmt::Display for Family {
     }
 }
 
-/// An address, a port and a protocol: what identifies a front or a backend.
+/// An address, a port and a protocol: what identifies a frontend or a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Socket {
     pub address: IpAddr,
@@ -102,7 +104,7 @@ impl fmt::Display for Socket {
     }
 }
 
-/// Why an address can be neither a front nor a backend, in its IPv4-mapped form too.
+/// Why an address can be neither a frontend nor a backend, in its IPv4-mapped form too.
 pub fn special_purpose(address: IpAddr) -> Option<&'static str> {
     let address = address.to_canonical();
     let (link_local, broadcast, this_network) = match address {

@@ -25,7 +25,7 @@ pub struct Server {
 impl Server {
     /// An unspecified address means both families, where the host has them.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        let tcp = crate::http::server::bind(address)?;
+        let tcp = crate::monitoring::http::server::bind(address)?;
         let address = tcp.local_addr()?;
         let udp = Socket::new(
             Domain::for_address(address),

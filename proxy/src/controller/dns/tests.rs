@@ -19,7 +19,7 @@ impl Zone for Entry {
 }
 
 /// Each export is a cluster, a port, and endpoints as `address`, `address=hostname` or `!unready`.
-fn zone(headless: bool, fronts: &[&str], exports: &[(&str, u16, &str)]) -> Entry {
+fn zone(headless: bool, frontends: &[&str], exports: &[(&str, u16, &str)]) -> Entry {
     let key = ObjectKey::new(Origin::Api, Kind::ServiceImport, "shop", "db");
     let (name, protocol) = (crate::model::Name::from("sql"), Protocol::Tcp);
     let port = ServicePort {
@@ -70,10 +70,13 @@ fn zone(headless: bool, fronts: &[&str], exports: &[(&str, u16, &str)]) -> Entry
         triggered: None,
     };
     let slices: Vec<_> = exports.iter().map(slice).collect();
-    let fronts = fronts.iter().map(|front| front.parse().unwrap()).collect();
+    let frontends = frontends
+        .iter()
+        .map(|frontend| frontend.parse().unwrap())
+        .collect();
     Entry::new(
         &import,
-        fronts,
+        frontends,
         &slices.iter().collect::<Vec<_>>(),
         Some("home"),
     )
@@ -168,7 +171,7 @@ fn a_headless_import_names_its_ready_endpoints() {
 }
 
 #[test]
-fn without_a_front_the_exporters_answer_and_home_comes_first() {
+fn without_a_frontend_the_exporters_answer_and_home_comes_first() {
     for (home, expected) in [("10.0.0.1", "10.0.0.1"), ("!10.0.0.1", "10.1.0.1")] {
         let exports = [
             ("home", 80, home),

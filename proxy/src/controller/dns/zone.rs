@@ -28,10 +28,10 @@ pub struct Host {
 }
 
 impl Entry {
-    /// `fronts` are the addresses on which proxies serve the import.
+    /// `frontends` are the addresses on which proxies serve the import.
     pub fn new(
         import: &Service,
-        fronts: Vec<IpAddr>,
+        frontends: Vec<IpAddr>,
         slices: &[&EndpointSlice],
         local_cluster: Option<&str>,
     ) -> Self {
@@ -49,10 +49,10 @@ impl Entry {
             port: port.port,
         });
         let ports: Vec<_> = ports.collect();
-        let addresses = if fronts.is_empty() {
+        let addresses = if frontends.is_empty() {
             exporters(&ports, slices, local_cluster)
         } else {
-            fronts
+            frontends
         };
         Self {
             addresses,

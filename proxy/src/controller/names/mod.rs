@@ -22,7 +22,7 @@ use tokio::{sync::watch, time};
 pub use self::claims::Claim;
 use self::claims::Parent;
 use crate::{
-    events::Events,
+    cluster::Events,
     model::{Reason, ServiceKey},
 };
 

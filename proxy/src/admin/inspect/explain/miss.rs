@@ -1,0 +1,93 @@
+//! Why an address or a name leads nowhere.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    admin::inspect::{Selector, Target},
+    desired::{catalog::Catalog, plan::ServicePlan},
+    model::{ClaimKind, Family, Role, ServiceKey, Socket},
+};
+
+const MAX_SUGGESTIONS: usize = 5;
+
+/// For a Service that asks for a socket's address or NodePort and has no frontend there.
+pub(super) fn why_not_at(catalog: &Catalog, key: &ServiceKey, socket: Socket) -> String {
+    let Socket { address, port, .. } = socket;
+    let service = catalog.service(key);
+    let mut claims = service.into_iter().flat_map(ClaimKind::addresses_of);
+    if claims.any(|(claimed, _)| claimed == address) || catalog.is_node_port_address(address) {
+        return format!("it asks for {}, and did not get it", socket.socket_addr());
+    }
+    let here = catalog.node_port_addresses(Family::of(address));
+    let here = list(here.iter()).unwrap_or_else(|| "no address of that family".into());
+    let why = if address.is_loopback() {
+        "NodePorts are never served on localhost"
+    } else if catalog.this_node().addresses.contains(&address) {
+        "--nodeport-addresses leaves this address out"
+    } else {
+        "the address is another node's; ask there"
+    };
+    format!("{port} is its NodePort, but {why} (this node serves it on {here})")
+}
+
+pub(super) fn why_nothing(
+    catalog: &Catalog,
+    target: &Target,
+    plan: impl Fn(&ServiceKey) -> ServicePlan,
+) -> Vec<String> {
+    let (socket, protocol) = match target {
+        Target::Service(selector) => return unknown_name(catalog, selector),
+        Target::Address(socket, protocol) => (socket, protocol),
+    };
+    let address = socket.ip();
+    let protocol = protocol.map_or(String::new(), |protocol| format!("/{protocol}"));
+    let mut notes = vec![format!("No Service answers on {socket}{protocol}.")];
+    let allocatable =
+        || (catalog.service_cidrs().into_iter()).find(|range| range.contains(&address));
+    if let Some(owner) = catalog.owner_of(address) {
+        let (key, ports) = (&owner.key, owner.ports.iter());
+        let ports = list(ports.map(|port| format!("{}/{}", port.port, port.protocol)));
+        let ports = ports.unwrap_or_else(|| "no ports".into());
+        notes.push(format!(
+            "{address} belongs to {} {key}, which has {ports}.",
+            key.kind
+        ));
+        let mut frontends = plan(key).ports.into_iter().flat_map(|port| port.fronts);
+        if frontends.any(|frontend| frontend.owned && frontend.socket.address == address) {
+            notes.push("Connections to its other ports are refused.".into());
+        }
+    } else if let Some(range) = allocatable().filter(|_| catalog.policy().role == Role::Replace) {
+        notes.push(format!(
+            "{address} is in the Service range {range}, and no Service has it, so connections are dropped. The client may hold a deleted Service's address."
+        ));
+    } else if catalog.is_node_address(address) {
+        notes.push(format!(
+            "{address} is a node's address and {} is no NodePort, so portway leaves the connection alone.",
+            socket.port()
+        ));
+    } else {
+        notes.push("portway leaves the connection alone.".into());
+    }
+    notes
+}
+
+fn unknown_name(catalog: &Catalog, selector: &Selector) -> Vec<String> {
+    let mut notes = vec![format!("There is no Service {selector}.")];
+    let name = selector.name.as_deref().unwrap_or_default();
+    let keys = || catalog.services().map(|service| &service.key);
+    let namesakes: BTreeSet<_> = keys().filter(|key| &*key.name == name).collect();
+    let siblings = keys().filter(|key| *key.namespace == selector.namespace);
+    let nearest = crate::model::text::nearest(name, siblings.map(|key| &*key.name));
+    let suggestions = (nearest.map(|name| format!("{}/{name}", selector.namespace)))
+        .into_iter()
+        .chain(namesakes.iter().map(ToString::to_string));
+    notes.extend(
+        list(suggestions.take(MAX_SUGGESTIONS)).map(|names| format!("Did you mean {names}?")),
+    );
+    notes
+}
+
+fn list(items: impl Iterator<Item = impl ToString>) -> Option<String> {
+    let items: Vec<_> = items.map(|item| item.to_string()).collect();
+    (!items.is_empty()).then(|| items.join(", "))
+}

@@ -1,0 +1,39 @@
+//! Runs what the command line asks for.
+
+use super::Exit;
+use crate::{
+    cli::{Cli, Command},
+    config::Config,
+    controller, daemon,
+    node::host,
+};
+
+pub fn run(cli: &Cli, config: Config) -> anyhow::Result<Exit> {
+    host::tune_allocator();
+    // The reconciler runs on this thread, where a long kernel call delays no watch or probe.
+    // Those share one worker: waking a second costs more than it does for them.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(async {
+        match cli.command() {
+            None if cli.init_only => daemon::init_only(&config).await?,
+            None => daemon::run(config).await?,
+            Some(Command::Status(arguments)) => return super::status(&arguments).await,
+            Some(Command::Explain(arguments)) => {
+                return super::explain(&arguments, config).await;
+            }
+            Some(Command::Doctor(format)) => return super::doctor(&format, cli).await,
+            Some(Command::Plan(arguments)) => return super::plan(&arguments, cli).await,
+            Some(Command::Cleanup(arguments)) => super::cleanup(&arguments, &config).await?,
+            Some(Command::Leftovers) => super::leftovers(&config).await?,
+            Some(Command::Controller(arguments)) => controller::run(arguments, config).await?,
+            Some(Command::Completions { shell }) => super::completions(shell)?,
+            Some(Command::Man) => super::man()?,
+        }
+        Ok(Exit::Success)
+    });
+    runtime.shutdown_background();
+    outcome
+}

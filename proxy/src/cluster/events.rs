@@ -1,0 +1,300 @@
+//! Tells a Service's owner what is wrong with it: in the log, and as Warning Events.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    num::NonZeroU32,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use governor::{Quota, RateLimiter};
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use kube::api::{ObjectMeta, PostParams};
+use tokio::sync::mpsc;
+
+use crate::{
+    cluster::Retry,
+    model::{Name, Origin, Service, ServiceKey, Warning},
+};
+
+/// Related objects arrive one by one; a warning that they soon answer makes no Event.
+const SETTLE: Duration = Duration::from_secs(1);
+const PER_SECOND: NonZeroU32 = NonZeroU32::new(5).unwrap();
+const BURST: NonZeroU32 = NonZeroU32::new(25).unwrap();
+const ANSWER: Duration = Duration::from_secs(10);
+/// The API's limit on an Event's note.
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+#[derive(Clone)]
+pub struct Events {
+    state: Arc<Mutex<EventState>>,
+    /// `None` without a cluster. The publisher ends when the last sender is dropped.
+    wake: Option<mpsc::Sender<()>>,
+}
+
+#[derive(Default)]
+struct EventState {
+    current: HashMap<ServiceKey, Reported>,
+    /// Always a subset of the current warnings, so an outage cannot make it grow without bound.
+    unpublished: BTreeSet<(ServiceKey, Warning)>,
+}
+
+struct Reported {
+    uid: Box<str>,
+    api_version: Name,
+    warnings: BTreeSet<Warning>,
+}
+
+impl Events {
+    /// With a client, this must be called inside a Tokio runtime. `reporter` names the node.
+    pub fn new(client: Option<kube::Client>, reporter: &str) -> Self {
+        let state = Arc::<Mutex<EventState>>::default();
+        let wake = client.map(|client| {
+            let (wake, woken) = mpsc::channel(1);
+            tokio::spawn(publish(client, reporter.to_owned(), state.clone(), woken));
+            wake
+        });
+        Self { state, wake }
+    }
+
+    /// Takes all of a Service's current warnings, and passes on those that are new.
+    pub fn report(&self, service: &Service, warnings: &[Warning]) {
+        let key = &service.key;
+        if warnings.is_empty() {
+            return self.forget(key);
+        }
+        let warnings: BTreeSet<_> = warnings.iter().cloned().collect();
+        let mut state = lock(&self.state);
+        let known = state.retain(key, |old, warning| {
+            old.uid == service.uid && warnings.contains(warning)
+        });
+        for warning in warnings.difference(&known) {
+            tracing::warn!(reason = ?warning.reason, "{} {key}: {}", key.kind, warning.message);
+            // An object in a file has nothing in the cluster for an Event to be about.
+            if let Some(wake) = self.wake.as_ref().filter(|_| key.origin == Origin::Api) {
+                state.unpublished.insert((key.clone(), warning.clone()));
+                let _ = wake.try_send(());
+            }
+        }
+        let reported = Reported {
+            uid: service.uid.clone(),
+            api_version: service
+                .import
+                .as_ref()
+                .map_or_else(|| "v1".into(), |import| import.api_version.clone()),
+            warnings,
+        };
+        state.current.insert(key.clone(), reported);
+    }
+
+    pub fn forget(&self, key: &ServiceKey) {
+        lock(&self.state).retain(key, |_, _| false);
+    }
+}
+
+impl EventState {
+    /// Takes a Service's entry out, and returns those of its warnings that still hold.
+    fn retain(
+        &mut self,
+        key: &ServiceKey,
+        holds: impl Fn(&Reported, &Warning) -> bool,
+    ) -> BTreeSet<Warning> {
+        let Some(mut old) = self.current.remove(key) else {
+            return BTreeSet::new();
+        };
+        let warnings = std::mem::take(&mut old.warnings).into_iter();
+        let (kept, resolved): (_, BTreeSet<_>) = warnings.partition(|warning| holds(&old, warning));
+        for warning in resolved {
+            self.unpublished.remove(&(key.clone(), warning));
+        }
+        kept
+    }
+
+    /// The next warning after `last`, in a circle, so that one that keeps failing blocks no other.
+    fn next(&self, last: Option<&(ServiceKey, Warning)>) -> Option<(ServiceKey, Warning)> {
+        let later =
+            last.and_then(|last| self.unpublished.range(last..).find(|&entry| entry != last));
+        later.or(self.unpublished.first()).cloned()
+    }
+}
+
+fn lock(state: &Mutex<EventState>) -> MutexGuard<'_, EventState> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+async fn publish(
+    client: kube::Client,
+    reporter: String,
+    state: Arc<Mutex<EventState>>,
+    mut woken: mpsc::Receiver<()>,
+) {
+    let limiter = RateLimiter::direct(Quota::per_second(PER_SECOND).allow_burst(BURST));
+    let mut retry = Retry::default();
+    let mut last = None;
+    while woken.recv().await.is_some() {
+        // The jitter spreads a cluster's nodes, which all see the same warning at once.
+        tokio::time::sleep(SETTLE.mul_f64(1.0 + fastrand::f64())).await;
+        while !woken.is_closed() {
+            limiter.until_ready().await;
+            let next = {
+                let state = lock(&state);
+                state.next(last.as_ref()).and_then(|entry| {
+                    let event = event(&entry.0, state.current.get(&entry.0)?, &entry.1, &reporter);
+                    Some((entry, event))
+                })
+            };
+            let Some((entry, event)) = next else {
+                break;
+            };
+            if create(&client, &entry.0, &event).await {
+                let mut state = lock(&state);
+                // The object may have been made anew meanwhile, and that one needs its own Event.
+                let uid = state.current.get(&entry.0).map(|reported| &*reported.uid);
+                if uid == event.involved_object.uid.as_deref() {
+                    state.unpublished.remove(&entry);
+                }
+            } else {
+                retry.wait().await;
+            }
+            last = Some(entry);
+        }
+    }
+}
+
+/// False if it is worth trying again.
+async fn create(client: &kube::Client, key: &ServiceKey, event: &Event) -> bool {
+    let api = kube::Api::<Event>::namespaced(client.clone(), &key.namespace);
+    match tokio::time::timeout(ANSWER, api.create(&PostParams::default(), event)).await {
+        Ok(Ok(_)) => true,
+        // Another node was first.
+        Ok(Err(kube::Error::Api(status))) if status.code == 409 => true,
+        Ok(Err(kube::Error::Api(status))) if matches!(status.code, 400 | 403 | 404 | 422) => {
+            tracing::warn!(
+                "the API server refused an Event about {key}: {}",
+                status.message
+            );
+            true
+        }
+        failure => {
+            tracing::debug!("will retry an Event about {key}: {failure:?}");
+            false
+        }
+    }
+}
+
+fn event(key: &ServiceKey, object: &Reported, warning: &Warning, reporter: &str) -> Event {
+    let reason = format!("{:?}", warning.reason);
+    let digest = fnv1a(&[&object.uid, &reason, &warning.message]);
+    let stem = key.name[..key.name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
+    let now = Time(jiff::Timestamp::now());
+    Event {
+        metadata: ObjectMeta {
+            name: Some(format!("{stem}.{digest:016x}")),
+            ..ObjectMeta::default()
+        },
+        involved_object: ObjectReference {
+            api_version: Some(object.api_version.to_string()),
+            kind: Some(key.kind.to_string()),
+            namespace: Some(key.namespace.to_string()),
+            name: Some(key.name.to_string()),
+            uid: Some(object.uid.to_string()),
+            ..ObjectReference::default()
+        },
+        type_: Some("Warning".to_owned()),
+        reason: Some(reason),
+        message: Some(
+            warning.message[..warning.message.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned(),
+        ),
+        source: Some(EventSource {
+            component: Some("portway".to_owned()),
+            host: Some(reporter.to_owned()),
+        }),
+        count: Some(1),
+        first_timestamp: Some(now.clone()),
+        last_timestamp: Some(now),
+        ..Event::default()
+    }
+}
+
+/// Every build must agree on an Event's name, which std's hashers do not promise.
+fn fnv1a(parts: &[&str]) -> u64 {
+    let bytes = parts.iter().flat_map(|part| part.bytes().chain([0]));
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        cluster::mock::Server,
+        model::{Kind, Reason},
+    };
+
+    const EVENTS: &str = "/api/v1/namespaces/ns/events";
+
+    fn service(origin: Origin, name: &str, uid: &str) -> Service {
+        Service {
+            uid: uid.into(),
+            ..Service::new(ServiceKey::new(origin, Kind::Service, "ns", name))
+        }
+    }
+
+    fn warnings(messages: &str) -> Vec<Warning> {
+        messages
+            .split(' ')
+            .map(|message| Warning::new(Reason::NoBackends, message))
+            .collect()
+    }
+
+    /// Answers the next Event with `code`, and returns its name and message.
+    async fn answer(server: &mut Server, code: u16) -> (String, String) {
+        let call = server.expect(EVENTS).await;
+        let text = |value: &serde_json::Value| value.as_str().unwrap().to_owned();
+        let seen = (
+            text(&call.body["metadata"]["name"]),
+            text(&call.body["message"]),
+        );
+        call.fail(code);
+        seen
+    }
+
+    #[tokio::test]
+    async fn nodes_agree_on_a_name_that_a_new_object_does_not_share() {
+        let mut server = Server::start().await;
+        let [one, two] = ["one", "two"].map(|node| Events::new(Some(server.api.client()), node));
+        one.report(&service(Origin::Api, "web", "1"), &warnings("x"));
+        two.report(&service(Origin::Api, "web", "1"), &warnings("x"));
+        let first = answer(&mut server, 409).await;
+        assert_eq!(answer(&mut server, 409).await, first);
+        one.report(&service(Origin::Api, "web", "2"), &warnings("x"));
+        assert_ne!(answer(&mut server, 409).await.0, first.0);
+    }
+
+    #[tokio::test]
+    async fn only_new_and_current_warnings_are_published_and_failures_are_retried() {
+        let mut server = Server::start().await;
+        let events = Events::new(Some(server.api.client()), "node");
+        let (web, gone) = (
+            service(Origin::Api, "web", "1"),
+            service(Origin::Api, "gone", "2"),
+        );
+        events.report(
+            &service(Origin::Manifest, "file", ""),
+            &warnings("unpublished"),
+        );
+        events.report(&gone, &warnings("forgotten"));
+        events.forget(&gone.key);
+        events.report(&web, &warnings("a b brief"));
+        events.report(&web, &warnings("a b"));
+        for (message, code) in [("a", 503), ("b", 409), ("a", 409)] {
+            assert_eq!(answer(&mut server, code).await.1, message);
+        }
+        events.report(&web, &warnings("a b c"));
+        assert_eq!(answer(&mut server, 409).await.1, "c");
+    }
+}

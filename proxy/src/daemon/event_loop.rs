@@ -1,0 +1,125 @@
+//! The one loop: it waits for something to happen, and gives the engine a turn.
+
+use std::{
+    io,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use futures::{Stream, StreamExt};
+use tokio::sync::mpsc;
+
+use super::{engine::Engine, inputs::Inputs, pacing::ticker};
+use crate::{
+    admin::Query,
+    model::{Name, ProbeTarget, Update, Verdict},
+    node::{
+        kernel::{Kernel, News, NodeAddresses},
+        reconciler::SyncReport,
+    },
+};
+
+const TICK_INTERVAL: Duration = Duration::from_secs(1);
+const LIMIT_INTERVAL: Duration = Duration::from_millis(100);
+/// Routes announce their changes, but one that goes with its device does not.
+const BACKSTOP_INTERVAL: Duration = Duration::from_secs(600);
+/// So that an endless stream of updates cannot keep the engine from syncing.
+const UPDATES_PER_SYNC: usize = 4096;
+
+/// Why the engine gets a turn.
+pub(super) enum Trigger {
+    Update(Update),
+    Verdict(ProbeTarget, Verdict),
+    Resolved(Name, Vec<IpAddr>),
+    /// The API server's name has other addresses.
+    ApiServers,
+    /// The kernel is to be read again: this much of it, and whatever it has announced.
+    Resync(News),
+    /// A second has passed.
+    Tick(Instant),
+    /// Connections are to be counted against `max-connections`.
+    Limits,
+}
+
+impl Trigger {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Update(_) => "update",
+            Self::Verdict(..) => "probe",
+            Self::Resolved(..) | Self::ApiServers => "name",
+            Self::Resync(_) => "resync",
+            Self::Tick(_) => "tick",
+            Self::Limits => "limits",
+        }
+    }
+}
+
+impl<K: Kernel + NodeAddresses> Engine<K> {
+    /// Ends only if the kernel's notifications cannot be read.
+    pub(super) async fn run(
+        &mut self,
+        inputs: &mut Inputs,
+        notifications: impl Stream<Item = io::Result<News>>,
+        mut queries: mpsc::Receiver<Query<K>>,
+    ) -> anyhow::Result<()> {
+        let mut notifications = std::pin::pin!(notifications);
+        let [mut ticks, mut limits, mut backstop] =
+            [TICK_INTERVAL, LIMIT_INTERVAL, BACKSTOP_INTERVAL].map(ticker);
+        self.prepare().await;
+        loop {
+            let trigger = tokio::select! {
+                Some(update) = inputs.updates.recv() => Trigger::Update(update),
+                Some((target, verdict)) = inputs.verdicts.recv() => Trigger::Verdict(target, verdict),
+                Some((name, addresses)) = inputs.names.recv() => Trigger::Resolved(name, addresses),
+                Ok(()) = inputs.api_servers.changed() => Trigger::ApiServers,
+                () = self.kube_proxy.changed() => Trigger::Resync(News::EVERYTHING),
+                () = self.pacing.next() => Trigger::Resync(News::default()),
+                _ = backstop.tick() => Trigger::Resync(News { table: false, ..News::EVERYTHING }),
+                _ = ticks.tick() => Trigger::Tick(Instant::now()),
+                _ = limits.tick(), if self.reconciler.has_limits() => Trigger::Limits,
+                Some(news) = notifications.next() => {
+                    self.kernel_changed(news?);
+                    continue;
+                }
+                Some(query) = queries.recv() => {
+                    query(&self.catalog, &self.reconciler);
+                    continue;
+                }
+            };
+            self.turn(trigger, inputs).await;
+        }
+    }
+
+    /// Acts on the trigger and on all the inputs that are waiting, in one sync.
+    #[tracing::instrument(name = "sync", skip_all, fields(trigger = %trigger.name()))]
+    pub(super) async fn turn(&mut self, trigger: Trigger, inputs: &mut Inputs) -> SyncReport {
+        let mut report = SyncReport::default();
+        match trigger {
+            Trigger::Update(update) => self.apply(update),
+            Trigger::Verdict(target, verdict) => self.catalog.set_verdict(target, verdict),
+            Trigger::Resolved(name, addresses) => self.catalog.set_resolved(name, addresses),
+            Trigger::ApiServers => {}
+            Trigger::Resync(news) => self.resync(news, &mut report).await,
+            Trigger::Tick(now) => self.periodic_resync(now, &mut report).await,
+            Trigger::Limits => self.poll_limits().await,
+        }
+        self.take_waiting(inputs);
+        self.sync(&mut report).await;
+        self.conclude(&report);
+        report
+    }
+
+    fn take_waiting(&mut self, inputs: &mut Inputs) {
+        for update in std::iter::from_fn(|| inputs.updates.try_recv().ok()).take(UPDATES_PER_SYNC) {
+            self.apply(update);
+        }
+        while let Ok((target, verdict)) = inputs.verdicts.try_recv() {
+            self.catalog.set_verdict(target, verdict);
+        }
+        while let Ok((name, addresses)) = inputs.names.try_recv() {
+            self.catalog.set_resolved(name, addresses);
+        }
+        let api_servers = inputs.api_servers.borrow().clone();
+        self.set_api_servers(&api_servers);
+    }
+}

@@ -1,0 +1,244 @@
+//! The real engine on a fake kernel.
+
+mod draining;
+mod drift;
+mod event_loop;
+mod failures;
+mod foreign;
+mod golden;
+mod objects;
+mod order;
+mod random_runs;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use portway_nft::Value;
+use tokio::sync::{mpsc, watch};
+
+use super::{
+    engine::Engine,
+    event_loop::Trigger,
+    inputs::{Handles, Inputs},
+    synced::SyncedSources,
+};
+use crate::{
+    cluster::Events,
+    desired::datapath::NodeSettings,
+    inputs::{probe::Prober, resolver::Resolver},
+    model::{Collection, DataPath, Kind, Object, ObjectKey, Origin, Policy, ServiceCidr, Update},
+    monitoring::telemetry::{Health, Metrics},
+    node::{
+        kernel::{
+            News,
+            fake::{FakeKernel, KernelState},
+        },
+        reconciler::SyncReport,
+        takeover::CoexistingKubeProxy,
+    },
+};
+
+type Objects = BTreeMap<ObjectKey, Object>;
+
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// An engine, and the sources' end of its inputs. The test decides when it gets a turn.
+///
+/// No turn yields to the runtime, so no probe or look-up that the engine starts ever runs.
+struct Proxy {
+    engine: Engine<FakeKernel>,
+    inputs: Inputs,
+    updates: mpsc::Sender<Update>,
+    /// How many ticks there have been of each length, so that each comes later than the last.
+    short_ticks: u32,
+    long_ticks: u32,
+}
+
+fn settings(path: DataPath) -> NodeSettings {
+    NodeSettings {
+        path,
+        detect_local: policy().detect_local,
+        steering_mark: 1 << 15,
+        node_port_range: 30_000..=32_767,
+        drain_timeout: DRAIN_TIMEOUT,
+        sync_period: Duration::from_secs(1),
+    }
+}
+
+fn policy() -> Policy {
+    Policy {
+        node_name: "here".into(),
+        cluster_cidrs: ["10.244.0.0/16", "fd00:244::/32"]
+            .map(|range| range.parse().unwrap())
+            .into(),
+        ..Policy::default()
+    }
+}
+
+impl Proxy {
+    async fn start(state: KernelState, path: DataPath, objects: &Objects) -> Self {
+        Self::start_with(state, settings(path), objects).await
+    }
+
+    /// The objects wait in the queue for the first turn.
+    async fn start_with(state: KernelState, settings: NodeSettings, objects: &Objects) -> Self {
+        let mut kernel = FakeKernel {
+            state,
+            ..FakeKernel::default()
+        };
+        kernel.interfaces.addresses = ["192.0.2.11", "fd00::11"]
+            .map(|ip| ip.parse().unwrap())
+            .into();
+        let (updates, queued) = mpsc::channel(1024);
+        let (send_verdict, verdicts) = mpsc::unbounded_channel();
+        let (send_name, names) = mpsc::unbounded_channel();
+        let handles = Handles {
+            api: None,
+            synced: SyncedSources::new(&[], true),
+            prober: Prober::new(send_verdict),
+            resolver: Resolver::new(send_name),
+            events: Events::new(None, "here"),
+        };
+        let (kube_proxy, health) = (
+            CoexistingKubeProxy::absent(),
+            Health::new(settings.sync_period),
+        );
+        let engine = Engine::new(
+            kernel,
+            policy(),
+            settings,
+            handles,
+            kube_proxy,
+            health,
+            Metrics::new(),
+        );
+        let proxy = Self {
+            engine: engine.await.unwrap(),
+            inputs: Inputs {
+                updates: queued,
+                verdicts,
+                names,
+                api_servers: watch::Sender::default().subscribe(),
+            },
+            updates,
+            short_ticks: 0,
+            long_ticks: 0,
+        };
+        proxy.send(Update::Replace {
+            collection: Collection::Manifests,
+            objects: Vec::new(),
+            unreadable: Vec::new(),
+            complete: true,
+        });
+        proxy.apply(objects.values().cloned());
+        proxy
+    }
+
+    fn kernel(&mut self) -> &mut FakeKernel {
+        self.engine.reconciler.kernel()
+    }
+
+    fn send(&self, update: Update) {
+        self.updates.try_send(update).unwrap();
+    }
+
+    fn apply(&self, objects: impl IntoIterator<Item = Object>) {
+        objects
+            .into_iter()
+            .for_each(|object| self.send(Update::Apply(object)));
+    }
+
+    fn guard_range(&self, guarded: bool) {
+        let key = ObjectKey::new(Origin::Api, Kind::ServiceCidr, "", "kubernetes");
+        let cidrs = ["10.96.0.0/16".parse().unwrap()].into();
+        self.send(match guarded {
+            true => Update::Apply(Object::ServiceCidr(ServiceCidr { key, cidrs })),
+            false => Update::Delete(key),
+        });
+    }
+
+    async fn turn(&mut self, trigger: Trigger) -> SyncReport {
+        self.engine.turn(trigger, &mut self.inputs).await
+    }
+
+    /// Takes the updates that were sent. This and the other turns return how many calls failed.
+    async fn sync(&mut self) -> usize {
+        let first = self.inputs.updates.try_recv().expect("an update to sync");
+        self.turn(Trigger::Update(first)).await.failures
+    }
+
+    /// Reads again only what the engine itself has reason to doubt.
+    async fn resync(&mut self) -> usize {
+        self.turn(Trigger::Resync(News::default())).await.failures
+    }
+
+    /// A tick at which every drain is checked, and none has reached its deadline.
+    async fn tick_soon(&mut self) -> usize {
+        self.short_ticks += 1;
+        let now = Instant::now() + Duration::from_secs(30) * self.short_ticks;
+        self.turn(Trigger::Tick(now)).await.failures
+    }
+
+    /// A tick at which every drain is past its deadline.
+    async fn tick(&mut self) -> usize {
+        self.long_ticks += 1;
+        let now = Instant::now() + DRAIN_TIMEOUT * 2 * self.long_ticks;
+        self.turn(Trigger::Tick(now)).await.failures
+    }
+
+    /// Ends the faults and the connections, and lets the engine finish.
+    async fn settle(&mut self) -> KernelState {
+        (self.kernel().flaky, self.kernel().lifetime) = (None, None);
+        self.kernel().state.connections.clear();
+        self.resync().await;
+        // Two rounds of the rolling comparison, which takes at least this long at its slowest pace.
+        for _ in 0..3 + self.kernel().state.servers.len() / 4 {
+            self.tick().await;
+        }
+        assert_eq!(self.tick().await, 0, "{:?}", self.kernel().refusals.last());
+        self.kernel().state.clone()
+    }
+}
+
+/// One line for each thing in the kernel. Which slot a backend has depends on history.
+fn describe(state: &KernelState) -> Vec<String> {
+    let mut lines = vec![format!("{:?}", (state.link, state.mark))];
+    lines.extend(state.chains.values().map(|chain| format!("{chain:?}")));
+    let routes = state.routes.iter();
+    lines.extend(routes.map(|route| format!("{route:?} {}", state.invalid.contains(route))));
+    lines.extend(state.servers.values().map(|server| format!("{server:?}")));
+    for (name, elements) in &state.sets {
+        lines.push(name.clone());
+        for element in elements {
+            match &element.key[..] {
+                [frontend @ .., Value::Number(_)] => {
+                    lines.push(format!("{name} {:?}", element.key));
+                    lines.push(format!("{name} {frontend:?} {:?}", element.value));
+                }
+                _ => lines.push(format!("{element:?}")),
+            }
+        }
+    }
+    lines.sort();
+    lines
+}
+
+#[track_caller]
+fn assert_alike(found: &KernelState, expected: &KernelState, context: &str) {
+    let (found, expected) = (describe(found), describe(expected));
+    let only_in = |these: &[String], those: &[String]| -> Vec<String> {
+        these
+            .iter()
+            .filter(|line| !those.contains(line))
+            .map(|line| format!("{line:.300}"))
+            .collect()
+    };
+    assert!(
+        found == expected,
+        "{context}: extra {:#?}, missing {:#?}",
+        only_in(&found, &expected),
+        only_in(&expected, &found)
+    );
+}

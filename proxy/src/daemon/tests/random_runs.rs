@@ -1,0 +1,145 @@
+//! Whatever happened before, the kernel ends up as if it had been programmed from nothing.
+
+use fastrand::Rng;
+
+use super::*;
+use crate::{desired::datapath::RouteKind, model::Protocol};
+
+/// Edits the kernel behind the engine, and returns what the real one would announce of that.
+fn tamper(state: &mut KernelState, rng: &mut Rng) -> News {
+    let kind = rng.u8(..7);
+    let mut spared = || rng.u8(..4) > 0;
+    match kind {
+        0 => (state.chains, state.sets) = Default::default(),
+        1 => (state.sets.values_mut()).for_each(|set| set.retain(|_| spared())),
+        2 => state.servers.clear(),
+        3 => (state.servers.values_mut()).for_each(|(_, real)| real.retain(|_, _| spared())),
+        4 => state.routes.retain(|_| spared()),
+        5 => state.invalid = state.routes.clone(),
+        _ => (state.link, state.mark) = (false, None),
+    }
+    News {
+        table: kind < 2,
+        routes: kind > 3,
+        addresses: false,
+    }
+}
+
+/// Opens connections to some of the real servers that take them. IPVS counts no UDP flow as open.
+fn connect(state: &mut KernelState, rng: &mut Rng) {
+    for (frontend, (_, real)) in &state.servers {
+        let chosen = real
+            .values()
+            .filter(|server| frontend.protocol != Protocol::Udp && server.weight > 0 && rng.bool());
+        (state.connections).extend(chosen.map(|server| (*frontend, server.address)));
+    }
+}
+
+/// With `faults`, also fails calls, kills the process in mid-sync and edits the kernel behind it.
+/// Returns the kernel's state after each step.
+async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
+    let rng = &mut Rng::with_seed(seed);
+    let choose_path = |rng: &mut Rng| [DataPath::Ipvs, DataPath::Nftables][rng.usize(..2)];
+    let (mut objects, mut path) = (Objects::new(), choose_path(rng));
+    let mut proxy = Proxy::start(KernelState::default(), path, &objects).await;
+    let mut history = Vec::new();
+    for _ in 0..rng.usize(5..40) {
+        for _ in 0..rng.usize(1..4) {
+            let object = objects::random(rng);
+            let key = object.key().clone();
+            if rng.u8(..5) == 0 {
+                objects.remove(&key);
+                proxy.send(Update::Delete(key));
+            } else {
+                objects.insert(key, object.clone());
+                proxy.send(Update::Apply(object));
+            }
+        }
+        let event = rng.u8(..12);
+        proxy.guard_range(rng.u8(..4) == 0);
+        connect(&mut proxy.kernel().state, rng);
+        if faults {
+            proxy.kernel().flaky = (event < 4).then(|| (0.2, rng.fork()));
+            proxy.kernel().lifetime = (event == 11).then(|| rng.usize(..8));
+            if event == 4 {
+                let news = tamper(&mut proxy.kernel().state, rng);
+                proxy.engine.kernel_changed(news);
+            }
+        }
+        let mut failures = proxy.sync().await;
+        failures += match event {
+            0 | 5 => proxy.resync().await,
+            2 | 8 | 9 => proxy.tick_soon().await,
+            _ => 0,
+        };
+        if !faults {
+            let kernel = proxy.kernel();
+            assert!(
+                failures == 0 && kernel.refusals.is_empty(),
+                "seed {seed}: {:?}",
+                kernel.refusals
+            );
+            assert_eq!(kernel.cut, [], "seed {seed}: ended before the deadline");
+        }
+        match event {
+            1 | 6 | 7 => {
+                proxy.tick().await;
+                proxy.kernel().cut.clear();
+            }
+            10 | 11 => {
+                if rng.u8(..3) == 0 {
+                    path = choose_path(rng);
+                }
+                proxy = Proxy::start(proxy.kernel().state.clone(), path, &objects).await;
+            }
+            _ => {}
+        }
+        history.push(proxy.kernel().state.clone());
+    }
+
+    proxy.guard_range(false);
+    let state = proxy.settle().await;
+    let mut fresh = Proxy::start(KernelState::default(), path, &objects).await;
+    let context = format!("seed {seed} on {path:?}");
+    assert_alike(&state, &fresh.settle().await, &context);
+
+    let has_fwmark_route = (state.routes.iter()).any(|route| route.kind == RouteKind::Steering);
+    let marks = [state.mark.is_some(), state.chains.contains_key("unmark")];
+    assert_eq!(marks, [has_fwmark_route; 2], "seed {seed}");
+
+    let mut restarted = Proxy::start(state, path, &objects).await;
+    restarted.engine.prepare().await;
+    restarted.settle().await;
+    assert_eq!(
+        restarted.kernel().writes,
+        0,
+        "seed {seed}: an unchanged restart wrote"
+    );
+    history
+}
+
+fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("PORTWAY_SEEDS").map_or(100, |count| count.parse().unwrap())
+}
+
+#[tokio::test]
+async fn changes_and_restarts_make_no_request_that_the_kernel_would_refuse() {
+    for seed in seeds() {
+        check(seed, false).await;
+    }
+}
+
+#[tokio::test]
+async fn failures_kills_and_tampering_leave_no_trace() {
+    for seed in seeds() {
+        check(seed, true).await;
+    }
+}
+
+#[tokio::test]
+async fn a_seed_replays_the_same_run() {
+    for seed in 0..10 {
+        let is_same = check(seed, true).await == check(seed, true).await;
+        assert!(is_same, "seed {seed}");
+    }
+}

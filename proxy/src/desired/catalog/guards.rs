@@ -1,0 +1,192 @@
+//! Which addresses and ports a Service may have.
+
+use std::net::IpAddr;
+
+use super::{Catalog, claims::Claim};
+use crate::model::{
+    ClaimKind, Origin, Reason, Service, ServicePort, Socket, Warning, special_purpose,
+};
+
+impl Catalog {
+    /// Whether a Service may answer on an address, and if not, what to tell its owner.
+    pub fn admit(
+        &self,
+        service: &Service,
+        address: IpAddr,
+        kind: ClaimKind,
+    ) -> Result<(), Warning> {
+        self.guard(service, address, kind).map_err(|why| {
+            let message = format!("{kind} {address} is not served: {why}");
+            Warning::new(Reason::AddressNotAllowed, message)
+        })?;
+        let Some(holder) = self.holder(address) else {
+            return Ok(());
+        };
+        let shared = match (holder.kind, kind) {
+            (ClaimKind::Vip, ClaimKind::Vip) => {
+                holder.service.key.namespace == service.key.namespace
+            }
+            (held, asked) => held.is_external() && asked.is_external(),
+        };
+        if shared || holder.service.key == service.key {
+            return Ok(());
+        }
+        Err(conflict(&format!("{kind} {address}"), holder, "address"))
+    }
+
+    /// Whether a Service may answer on one port of an address that it was admitted to.
+    pub fn admit_port(
+        &self,
+        service: &Service,
+        frontend: Socket,
+        kind: ClaimKind,
+    ) -> Result<(), Warning> {
+        // A NodePort's address differs from node to node, and the message must not.
+        let what = || match kind {
+            ClaimKind::NodePort => format!("{kind} {}/{}", frontend.port, frontend.protocol),
+            _ => format!("{kind} {frontend}"),
+        };
+        if frontend.protocol == crate::model::Protocol::Tcp
+            && self.this_node.api_servers.contains(&frontend.socket_addr())
+            && !may_front_the_api(service, kind)
+        {
+            let message = format!(
+                "{} is not served: portway itself reaches the API server there; use another address or port",
+                what()
+            );
+            return Err(Warning::new(Reason::AddressNotAllowed, message));
+        }
+        match self.port_holder(frontend) {
+            Some(holder) if holder.service.key != service.key => {
+                Err(conflict(&what(), holder, "address or port"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the whole of an admitted address may be made local and closed to other ports.
+    pub fn may_own(&self, service: &Service, address: IpAddr, kind: ClaimKind) -> bool {
+        !kind.is_external()
+            && !self.is_node_address(address)
+            && (!self.is_api_address(address) || may_front_the_api(service, kind))
+    }
+
+    /// The Service that answers on a ClusterIP, VIP or clusterset IP, or on this node's NodePort.
+    pub fn service_at(&self, frontend: Socket) -> Option<(&Service, &ServicePort)> {
+        let holder = self.port_holder(frontend)?;
+        let declared = |port: &ServicePort| match holder.kind {
+            ClaimKind::NodePort => port.node_port,
+            ClaimKind::LoadBalancer | ClaimKind::ExternalIp => None,
+            _ => Some(port.port),
+        };
+        let mut ports = holder.service.ports.iter();
+        let port = ports.find(|port| {
+            port.protocol == frontend.protocol && declared(port) == Some(frontend.port)
+        })?;
+        Some((&holder.service, port))
+    }
+
+    /// The Service whose ClusterIP, VIP or clusterset IP an address is.
+    pub fn owner_of(&self, address: IpAddr) -> Option<&Service> {
+        let holder = self.holder(address)?;
+        (!holder.kind.is_external()).then_some(&holder.service)
+    }
+
+    /// Whether an annotation may send traffic to an address, and if not, why.
+    pub fn admit_backend(&self, service: &Service, address: IpAddr) -> Result<(), String> {
+        if let Some(class) = special_purpose(address) {
+            return Err(format!(
+                "{class} addresses are never allowed; use a routable one"
+            ));
+        }
+        let allowed = &self.policy.backend_cidrs;
+        if service.key.origin == Origin::Api
+            && !allowed.iter().any(|range| range.contains(&address))
+        {
+            return Err(
+                "it is outside --backend-cidrs; ask an administrator to add its range".into(),
+            );
+        }
+        Ok(())
+    }
+
+    fn holder(&self, address: IpAddr) -> Option<&Claim> {
+        let mut claims = self.claims.on_address(address).iter();
+        claims.find(|claim| self.guard(&claim.service, address, claim.kind).is_ok())
+    }
+
+    fn port_holder(&self, frontend: Socket) -> Option<&Claim> {
+        if self.is_node_port_address(frontend.address)
+            && let Some(claim) = self
+                .claims
+                .on_node_port(frontend.protocol, frontend.port)
+                .first()
+        {
+            return Some(claim);
+        }
+        self.claims
+            .on_address(frontend.address)
+            .iter()
+            .find(|claim| {
+                (claim.service.ports.iter())
+                    .any(|port| port.port == frontend.port && port.protocol == frontend.protocol)
+                    && self
+                        .admit(&claim.service, frontend.address, claim.kind)
+                        .is_ok()
+            })
+    }
+
+    /// The checks that do not depend on other Services.
+    fn guard(&self, service: &Service, address: IpAddr, kind: ClaimKind) -> Result<(), String> {
+        if let Some(class) = special_purpose(address) {
+            return Err(format!(
+                "{class} addresses are never allowed; use a routable one"
+            ));
+        }
+        let from_api = service.key.origin == Origin::Api;
+        if kind.is_external() || (kind == ClaimKind::ClusterIp && from_api) {
+            return Ok(());
+        }
+        let in_range = || {
+            self.policy.vip_ranges.iter().any(|range| {
+                let namespace = range.namespace.as_ref();
+                range.cidr.contains(&address)
+                    && namespace.is_none_or(|allowed| *allowed == service.key.namespace)
+            })
+        };
+        let taken = if kind == ClaimKind::Vip && from_api && !in_range() {
+            return Err(format!(
+                "it is outside the --vip-cidrs that namespace {} may use; pick an address inside them, or ask an administrator to add its range",
+                service.key.namespace
+            ));
+        } else if self.is_node_address(address) {
+            "it is a node's address"
+        } else if self.is_pod_address(address) {
+            "it lies in the pod range"
+        } else if from_api && self.is_api_address(address) {
+            "it is the API server's address"
+        } else {
+            return Ok(());
+        };
+        Err(format!("{taken}; use an address that nothing else has"))
+    }
+
+    fn is_api_address(&self, address: IpAddr) -> bool {
+        (self.this_node.api_servers.iter()).any(|server| server.ip() == address)
+    }
+}
+
+/// The API server's own Service, or a balancer for it that an administrator put in a file.
+fn may_front_the_api(service: &Service, kind: ClaimKind) -> bool {
+    service.key.origin == Origin::Manifest
+        || (service.key.is_api_service() && kind == ClaimKind::ClusterIp)
+}
+
+fn conflict(what: &str, holder: &Claim, remedy: &str) -> Warning {
+    let key = &holder.service.key;
+    let message = format!(
+        "{what} is not served: {} {key} holds it as its {}; use another {remedy}",
+        key.kind, holder.kind
+    );
+    Warning::new(Reason::AddressConflict, message)
+}

@@ -1,0 +1,19 @@
+//! Finds Services by where a client connects.
+
+use super::Catalog;
+use crate::model::{ServiceKey, Socket};
+
+impl Catalog {
+    /// The Services that ask for a socket, whether or not they get it; the best claim first.
+    pub fn claimants(&self, socket: Socket) -> impl Iterator<Item = &ServiceKey> {
+        let on_a_node = socket.address.is_loopback() || self.is_node_address(socket.address);
+        let by_node_port = self.claims.on_node_port(socket.protocol, socket.port);
+        let by_address = (self.claims.on_address(socket.address).iter()).filter(move |claim| {
+            (claim.service.ports.iter())
+                .any(|port| port.port == socket.port && port.protocol == socket.protocol)
+        });
+        (by_node_port.iter().filter(move |_| on_a_node))
+            .chain(by_address)
+            .map(|claim| &claim.service.key)
+    }
+}

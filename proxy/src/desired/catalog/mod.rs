@@ -1,0 +1,198 @@
+//! Everything known about the cluster and this node, indexed so that one change marks few Services.
+
+mod claims;
+mod dependencies;
+mod guards;
+mod index;
+mod lookup;
+mod nodes;
+mod objects;
+mod this_node;
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+
+pub use dependencies::{Dependency, Interest};
+use ipnet::IpNet;
+pub use this_node::ThisNode;
+
+use self::index::{Index, Store};
+use crate::{
+    model::{
+        EndpointSlice, Kind, Name, ObjectKey, Policy, ProbeTarget, Service, ServiceCidr,
+        ServiceKey, Socket, Verdict,
+    },
+    support::collections::{HashMap, HashSet},
+};
+
+/// Karmada's name for the Service that it derives from an import.
+const DERIVED_PREFIX: &str = "derived-";
+
+pub struct Catalog {
+    policy: Policy,
+    this_node: ThisNode,
+    services: Store<Service>,
+    slices: Store<EndpointSlice>,
+    /// Sorted by name, so that a plan does not depend on the order of arrival.
+    slices_by_service: Index<ServiceKey, Arc<EndpointSlice>>,
+    /// Derived Service to the imports that it may stand for.
+    imports_by_derived: Index<ServiceKey, ServiceKey>,
+    service_cidrs: BTreeMap<ObjectKey, ServiceCidr>,
+    nodes: nodes::Nodes,
+    claims: claims::Claims,
+    verdicts: HashMap<ProbeTarget, Verdict>,
+    resolved: HashMap<Name, Vec<IpAddr>>,
+    /// Backends at their `max-connections`.
+    full: HashMap<ServiceKey, Vec<Socket>>,
+    /// Services whose annotations changed after they were first seen.
+    edited: HashSet<ServiceKey>,
+    dependents: dependencies::Dependents,
+    /// Expanded into Services only when taken, so that a burst costs one walk.
+    changed: HashSet<Dependency>,
+    dirty: HashSet<ServiceKey>,
+}
+
+impl Catalog {
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            policy,
+            this_node: ThisNode::default(),
+            services: Store::new(),
+            slices: Store::new(),
+            slices_by_service: HashMap::default(),
+            imports_by_derived: HashMap::default(),
+            service_cidrs: BTreeMap::new(),
+            nodes: nodes::Nodes::default(),
+            claims: claims::Claims::default(),
+            verdicts: HashMap::default(),
+            resolved: HashMap::default(),
+            full: HashMap::default(),
+            edited: HashSet::default(),
+            dependents: dependencies::Dependents::default(),
+            changed: HashSet::default(),
+            dirty: HashSet::default(),
+        }
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Services and ServiceImports, in no order.
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.services.values()
+    }
+
+    pub fn service(&self, key: &ServiceKey) -> Option<&Service> {
+        self.services.get(key)
+    }
+
+    /// The slices labelled for a Service or a ServiceImport.
+    pub fn slices(&self, key: &ServiceKey) -> impl Iterator<Item = &EndpointSlice> + use<'_> {
+        let slices = self.slices_by_service.get(key);
+        slices.into_iter().flatten().map(AsRef::as_ref)
+    }
+
+    /// The keys under which an import's derived Services would be found.
+    pub fn derived_services(&self, import: &Service) -> Vec<ServiceKey> {
+        let Some(details) = &import.import else {
+            return Vec::new();
+        };
+        let mut names = details.derived.clone();
+        names.push(format!("{DERIVED_PREFIX}{}", import.key.name).into());
+        names.sort();
+        names.dedup();
+        let key = |name| import.key.sibling(Kind::Service, name);
+        names.into_iter().map(key).collect()
+    }
+
+    /// The import that a Service was derived from.
+    pub fn import_of(&self, derived: &ServiceKey) -> Option<&Service> {
+        self.service(self.imports_by_derived.get(derived)?.iter().min()?)
+    }
+
+    pub fn service_cidrs(&self) -> Vec<IpNet> {
+        let ranges = self.service_cidrs.values();
+        IpNet::aggregate(&ranges.flat_map(|range| range.cidrs.to_vec()).collect())
+    }
+
+    /// `None` until the first result is in.
+    pub fn verdict(&self, target: &ProbeTarget) -> Option<&Verdict> {
+        self.verdicts.get(target)
+    }
+
+    pub fn set_verdict(&mut self, target: ProbeTarget, verdict: Verdict) {
+        let dependency = Dependency::Probe(target.clone());
+        // A result can be in flight when its probe is stopped.
+        if self.dependents.is_wanted(&dependency) {
+            self.verdicts.insert(target, verdict);
+            self.changed.insert(dependency);
+        }
+    }
+
+    /// `None` until a look-up has succeeded.
+    pub fn resolved(&self, name: &Name) -> Option<&[IpAddr]> {
+        self.resolved.get(name).map(Vec::as_slice)
+    }
+
+    pub fn set_resolved(&mut self, name: Name, addresses: Vec<IpAddr>) {
+        let dependency = Dependency::HostName(name.clone());
+        if self.dependents.is_wanted(&dependency) {
+            self.resolved.insert(name, addresses);
+            self.changed.insert(dependency);
+        }
+    }
+
+    pub fn full_backends(&self, key: &ServiceKey) -> &[Socket] {
+        self.full.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn set_full_backends(&mut self, key: &ServiceKey, backends: Vec<Socket>) {
+        if self.full_backends(key) == backends || self.service(key).is_none() {
+            return;
+        }
+        self.full.insert(key.clone(), backends);
+        self.dirty.insert(key.clone());
+    }
+
+    /// Whether a Service's annotations have changed since this process first saw it.
+    pub fn was_edited(&self, key: &ServiceKey) -> bool {
+        self.edited.contains(key)
+    }
+
+    /// Records what a Service's plan read, and returns what must now be started or stopped.
+    pub fn depend(&mut self, key: &ServiceKey, dependencies: Vec<Dependency>) -> Vec<Interest> {
+        self.dependents.replace(key, dependencies)
+    }
+
+    /// Drops what was learnt for a dependency that nothing has any longer.
+    pub fn forget(&mut self, dependency: &Dependency) {
+        match dependency {
+            Dependency::Probe(target) => drop(self.verdicts.remove(target)),
+            Dependency::HostName(name) => drop(self.resolved.remove(name)),
+            _ => {}
+        }
+    }
+
+    /// The Services, present or deleted, whose plans may have changed since the last call.
+    pub fn take_dirty(&mut self) -> Vec<ServiceKey> {
+        let mut dirty = std::mem::take(&mut self.dirty);
+        for dependency in std::mem::take(&mut self.changed) {
+            dirty.extend(self.dependents.of(&dependency).cloned());
+            dirty.extend(self.claims.claimants(&dependency).cloned());
+        }
+        dirty.into_iter().collect()
+    }
+
+    fn mark_all(&mut self) {
+        self.dirty.extend(self.services.keys().cloned());
+    }
+
+    /// Marks a Service whose object or slices changed, and those that borrow its backends.
+    fn mark(&mut self, key: &ServiceKey) {
+        self.dirty.insert(key.clone());
+        let dependency = Dependency::Service(key.clone());
+        if self.dependents.is_wanted(&dependency) {
+            self.changed.insert(dependency);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Applies updates from the sources, keeping the indexes true.
+
+use std::sync::Arc;
+
+use super::{Catalog, Dependency, index::remove_from};
+use crate::{
+    model::{
+        Collection, EndpointSlice, Kind, Node, Object, ObjectKey, Origin, Service, ServiceKey,
+        Update,
+    },
+    support::collections::HashSet,
+};
+
+impl Catalog {
+    pub fn apply(&mut self, update: Update) {
+        match update {
+            Update::Apply(object) => self.insert(object),
+            Update::Delete(key) => self.remove(&key),
+            Update::Replace {
+                collection,
+                objects,
+                unreadable,
+                ..
+            } => {
+                let mut gone: HashSet<_> =
+                    (self.keys().filter(|key| belongs(key, collection))).collect();
+                if !gone.is_empty() {
+                    for key in objects.iter().map(Object::key).chain(&unreadable) {
+                        gone.remove(key);
+                    }
+                }
+                let gone: Vec<_> = gone.into_iter().cloned().collect();
+                gone.iter().for_each(|key| self.remove(key));
+                objects.into_iter().for_each(|object| self.insert(object));
+            }
+        }
+    }
+
+    fn keys(&self) -> impl Iterator<Item = &ObjectKey> {
+        (self.services.keys())
+            .chain(self.slices.keys())
+            .chain(self.nodes.keys())
+            .chain(self.service_cidrs.keys())
+    }
+
+    fn insert(&mut self, object: Object) {
+        let key = object.key().clone();
+        match object {
+            Object::Service(service) => self.set_service(&key, Some(service)),
+            Object::Slice(slice) => self.set_slice(&key, Some(slice)),
+            Object::Node(node) => self.set_node(&key, Some(node)),
+            Object::ServiceCidr(range) => drop(self.service_cidrs.insert(key, range)),
+        }
+    }
+
+    fn remove(&mut self, key: &ObjectKey) {
+        match key.kind {
+            Kind::Service | Kind::ServiceImport => self.set_service(key, None),
+            Kind::EndpointSlice => self.set_slice(key, None),
+            Kind::Node => self.set_node(key, None),
+            Kind::ServiceCidr => drop(self.service_cidrs.remove(key)),
+        }
+    }
+
+    fn set_service(&mut self, key: &ServiceKey, new: Option<Service>) {
+        if self.service(key) == new.as_ref() {
+            return;
+        }
+        self.mark(key);
+        if let Some(old) = self.services.remove(key) {
+            self.claims.withdraw(&old, &mut self.changed);
+            for derived in self.derived_services(&old) {
+                self.mark(&derived);
+                remove_from(&mut self.imports_by_derived, &derived, |import| {
+                    import == key
+                });
+            }
+            if new
+                .as_ref()
+                .is_some_and(|new| new.annotations != old.annotations)
+            {
+                self.edited.insert(key.clone());
+            }
+        }
+        let Some(new) = new.map(Arc::new) else {
+            self.edited.remove(key);
+            self.full.remove(key);
+            return;
+        };
+        self.claims.stake(&new, &mut self.changed);
+        for derived in self.derived_services(&new) {
+            self.mark(&derived);
+            let imports = self.imports_by_derived.entry(derived).or_default();
+            imports.push(key.clone());
+        }
+        self.services.insert(new);
+    }
+
+    fn set_slice(&mut self, key: &ObjectKey, new: Option<EndpointSlice>) {
+        if self.slices.get(key) == new.as_ref() {
+            return;
+        }
+        if let Some(old) = self.slices.remove(key) {
+            for owner in owners(&old) {
+                self.mark(&owner);
+                remove_from(&mut self.slices_by_service, &owner, |filed| {
+                    filed.key == *key
+                });
+            }
+        }
+        let Some(new) = new.map(Arc::new) else { return };
+        for owner in owners(&new) {
+            self.mark(&owner);
+            let slices = self.slices_by_service.entry(owner).or_default();
+            let position = slices.partition_point(|slice| slice.key.name < key.name);
+            slices.insert(position, new.clone());
+        }
+        self.slices.insert(new);
+    }
+
+    fn set_node(&mut self, key: &ObjectKey, new: Option<Node>) {
+        if !self.nodes.set(key, new) {
+            return;
+        }
+        self.changed.insert(Dependency::Nodes);
+        if key.name == self.policy.node_name {
+            self.mark_all();
+        }
+        // A ClusterIP that is also a node's address stops being ours alone.
+        let addresses = self.nodes.take_changed_addresses();
+        self.changed.extend(addresses.map(Dependency::Address));
+    }
+}
+
+fn belongs(key: &ObjectKey, collection: Collection) -> bool {
+    match collection {
+        Collection::Api(kind) => key.origin == Origin::Api && key.kind == kind,
+        Collection::Manifests => key.origin == Origin::Manifest,
+    }
+}
+
+fn owners(slice: &EndpointSlice) -> impl Iterator<Item = ServiceKey> {
+    let labels = [
+        (Kind::Service, &slice.service),
+        (Kind::ServiceImport, &slice.import),
+    ];
+    (labels.into_iter()).filter_map(|(kind, name)| Some(slice.key.sibling(kind, name.clone()?)))
+}

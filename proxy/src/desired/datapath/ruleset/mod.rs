@@ -1,0 +1,14 @@
+//! The sets and chains of our nftables table. ARCHITECTURE.md draws the hooks that they use.
+
+mod chains;
+mod ipvs_chains;
+mod layout;
+mod matches;
+mod oversize;
+mod sets;
+mod shared_chains;
+
+pub(crate) use self::{
+    layout::{Shape, Spared, Usage},
+    sets::{SetId, TableEntry, decode_frontend, decode_target},
+};

@@ -1,0 +1,189 @@
+//! Gathers a port's possible backends from slices and annotations.
+
+use std::net::SocketAddr;
+
+use super::{Exclusion, Planner, PortContext};
+use crate::model::{
+    BackendsMode, Endpoint, EndpointExtra, EndpointSlice, Family, Name, Origin, Reason,
+    special_purpose,
+};
+
+/// A backend while it is being judged. Weights are fractions until the plan is finished.
+#[derive(Clone, Debug)]
+pub(super) struct Candidate<'a> {
+    pub address: SocketAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    /// It is on this node.
+    pub local: bool,
+    pub hints: Option<&'a EndpointExtra>,
+    pub weight: u32,
+    pub backup: bool,
+    pub hairpin: bool,
+    pub masquerade: bool,
+    pub source: CandidateOrigin,
+    /// The cluster that it was imported from, where that is known.
+    pub cluster: Option<Name>,
+    /// What it stands for, if it is itself a frontend of this node.
+    pub behind: Option<Vec<Candidate<'a>>>,
+    pub out: Option<Exclusion>,
+    pub cluster_weight: f64,
+    pub local_weight: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum CandidateOrigin {
+    /// A slice of this cluster.
+    Slice,
+    /// The `backends` annotation.
+    Static,
+    /// An imported slice that describes this cluster.
+    Home,
+    /// An imported slice that describes another cluster.
+    Remote,
+}
+
+impl Candidate<'_> {
+    /// A ready backend that is not on this node.
+    pub fn new(address: SocketAddr, source: CandidateOrigin) -> Self {
+        Self {
+            address,
+            ready: true,
+            serving: true,
+            terminating: false,
+            local: false,
+            hints: None,
+            weight: 1,
+            backup: false,
+            hairpin: false,
+            masquerade: false,
+            source,
+            cluster: None,
+            behind: None,
+            out: None,
+            cluster_weight: 0.0,
+            local_weight: 0.0,
+        }
+    }
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn gather(&mut self, context: PortContext<'a>) -> Vec<Candidate<'a>> {
+        let mut candidates = self.static_candidates(context);
+        let replace = context
+            .settings
+            .find(|annotations| annotations.backends_mode)
+            == Some(BackendsMode::Replace);
+        // Replacing a port's backends with nothing would take it down for a slip of the pen.
+        if !replace || (candidates.is_empty() && !self.awaits_a_name(context)) {
+            self.add_slice_backends(context, &mut candidates);
+        }
+        // Of duplicates an annotation's stays, then a local one, then the healthiest. The sort is
+        // stable and slices come in name order, so the choice is the same on every run.
+        candidates.sort_by_key(|candidate| {
+            (
+                candidate.address,
+                candidate.source != CandidateOrigin::Static,
+                !candidate.local,
+                !candidate.ready,
+                !candidate.serving,
+            )
+        });
+        candidates.dedup_by_key(|candidate| candidate.address);
+        candidates
+    }
+
+    fn add_slice_backends(
+        &mut self,
+        context: PortContext<'a>,
+        candidates: &mut Vec<Candidate<'a>>,
+    ) {
+        let slices = self.slices(context);
+        let target = context
+            .settings
+            .find(|annotations| annotations.target_port.get(context.port));
+        let mut matched = false;
+        for (slice, cluster) in &slices {
+            let port = target.and_then(|target| {
+                let cluster = cluster.as_ref().or(self
+                    .catalog
+                    .policy()
+                    .cluster_name
+                    .as_ref()
+                    .filter(|_| slice.imported.is_none()));
+                let mut by_cluster = target.by_cluster.iter();
+                let named = by_cluster.find(|(name, _)| Some(name) == cluster);
+                named.map(|(_, port)| *port).or(target.default)
+            });
+            let Some(port) = port.or_else(|| slice.port_for(context.port)) else {
+                continue;
+            };
+            matched = true;
+            for endpoint in &slice.endpoints {
+                if Family::of(endpoint.address) != context.family {
+                    continue;
+                }
+                if let Some(class) = special_purpose(endpoint.address) {
+                    let message = format!(
+                        "endpoint {} of EndpointSlice {} is skipped: {class} addresses are never allowed; use a routable one",
+                        endpoint.address, slice.key.name
+                    );
+                    self.warn(Reason::AddressNotAllowed, message);
+                    continue;
+                }
+                let candidate = self.candidate(endpoint, port);
+                candidates.extend(match slice.imported.as_deref() {
+                    Some(_) => self.import(context, candidate, cluster.clone()),
+                    None => Some(candidate),
+                });
+            }
+        }
+        if !matched {
+            self.explain_port_mismatch(context, slices.iter().map(|(slice, _)| *slice));
+        }
+    }
+
+    fn candidate(&self, endpoint: &'a Endpoint, port: u16) -> Candidate<'a> {
+        let local = endpoint.node.as_ref() == Some(&self.catalog.policy().node_name);
+        Candidate {
+            ready: endpoint.ready,
+            serving: endpoint.serving,
+            terminating: endpoint.terminating,
+            local,
+            hints: endpoint.extra.as_deref(),
+            hairpin: local || endpoint.node.is_none(),
+            ..Candidate::new(
+                SocketAddr::new(endpoint.address, port),
+                CandidateOrigin::Slice,
+            )
+        }
+    }
+
+    /// Only where people write the names on both sides: the cluster's own controller is briefly
+    /// out of step after every rename.
+    fn explain_port_mismatch(
+        &mut self,
+        context: PortContext<'a>,
+        slices: impl Iterator<Item = &'a EndpointSlice>,
+    ) {
+        let written =
+            context.settings.is_annotated() || context.service.key.origin == Origin::Manifest;
+        let mut offered: Vec<String> = slices
+            .filter(|slice| written || slice.imported.is_some())
+            .flat_map(|slice| &slice.ports)
+            .map(|port| format!("{:?} ({})", port.name, port.protocol))
+            .collect();
+        offered.sort();
+        offered.dedup();
+        if !offered.is_empty() {
+            let message = format!(
+                "port {:?} ({}) matches no port of its EndpointSlices, which have {}; ports match by name and protocol, so rename it or set portway.dev/target-port",
+                context.port.name,
+                context.port.protocol,
+                offered.join(", ")
+            );
+            self.warn(Reason::NoBackends, message);
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! The planner: a pure function from the catalog to one Service's frontends and backends.
+
+mod candidates;
+mod clusters;
+mod frontends;
+mod probing;
+mod role;
+mod selection;
+mod settings;
+mod split;
+mod static_backends;
+#[cfg(test)]
+mod tests;
+mod types;
+mod weights;
+
+use std::{collections::HashSet, net::SocketAddr};
+
+pub use types::*;
+
+use self::{candidates::Candidate, settings::EffectiveAnnotations};
+use crate::{
+    desired::catalog::{Catalog, Dependency},
+    model::{
+        Algorithm, Family, HealthCheck, Reason, Scheduler, Service, ServiceKey, ServicePort,
+        Socket, Warning,
+    },
+};
+
+/// What the kernel does now. It stands in for a probe or a look-up that has no result yet, so that
+/// a restart changes nothing.
+pub trait Rotation {
+    /// The backends of a frontend that take new connections.
+    fn carrying(&self, frontend: Socket) -> Vec<SocketAddr>;
+
+    /// Those that an earlier run left, and that no plan has accounted for since.
+    fn unexplained(&self, frontend: Socket) -> Vec<SocketAddr> {
+        self.carrying(frontend)
+    }
+}
+
+/// Plans one Service or ServiceImport. With no `rotation` it is a preview, and probes are taken
+/// to pass.
+pub fn plan(catalog: &Catalog, key: &ServiceKey, rotation: Option<&dyn Rotation>) -> ServicePlan {
+    let Some(service) = catalog.service(key) else {
+        return ServicePlan::default();
+    };
+    let mut planner = Planner {
+        catalog,
+        rotation,
+        frontends: Vec::new(),
+        path: Vec::new(),
+        steps: 0,
+        plan: ServicePlan::default(),
+    };
+    planner.plan_service(service);
+    let mut plan = planner.plan;
+    plan.warnings.sort();
+    plan.warnings.dedup();
+    plan
+}
+
+struct Planner<'a> {
+    catalog: &'a Catalog,
+    rotation: Option<&'a dyn Rotation>,
+    /// The frontends of the port being planned.
+    frontends: Vec<Socket>,
+    /// The Services whose backends are being gathered, outermost first.
+    path: Vec<&'a ServiceKey>,
+    /// How many other Services the current port has borrowed backends from.
+    steps: usize,
+    plan: ServicePlan,
+}
+
+/// One port of one Service in one family: what backends are gathered for.
+#[derive(Clone, Copy)]
+struct PortContext<'a> {
+    service: &'a Service,
+    settings: EffectiveAnnotations<'a>,
+    port: &'a ServicePort,
+    family: Family,
+}
+
+impl<'a> Planner<'a> {
+    fn plan_service(&mut self, service: &'a Service) {
+        let settings = EffectiveAnnotations::of(self.catalog, service);
+        if !self.serves(service, settings) {
+            return;
+        }
+        self.plan.warnings.extend_from_slice(&service.warnings);
+        let addresses = self.addresses(service);
+        self.check_import(service);
+        let mut local = [None, None];
+        for (family, local) in Family::ALL.into_iter().zip(&mut local) {
+            for port in &service.ports {
+                let context = PortContext {
+                    service,
+                    settings,
+                    port,
+                    family,
+                };
+                if let Some(ready) = self.plan_port(context, &addresses) {
+                    local.get_or_insert_with(HashSet::new).extend(ready);
+                }
+            }
+        }
+        self.check_exclusion(service);
+        let [local_v4, local_v6] = local.map(|addresses| addresses.map(|ready| ready.len() as u32));
+        self.plan.health_check = (service.health_check_port)
+            .filter(|_| !self.kube_proxy_serves(service) && !self.plan.ports.is_empty())
+            .map(|port| HealthCheck {
+                port,
+                local_v4,
+                local_v6,
+            });
+    }
+
+    /// Adds the port to the plan if it has a frontend, and returns its local ready addresses.
+    fn plan_port(
+        &mut self,
+        context: PortContext<'a>,
+        addresses: &[frontends::AdmittedAddress],
+    ) -> Option<Vec<std::net::IpAddr>> {
+        let frontends = self.frontends(context, addresses);
+        if frontends.is_empty() {
+            return None;
+        }
+        self.frontends = frontends.iter().map(|frontend| frontend.socket).collect();
+        self.steps = 0;
+        let candidates = self.backends(context);
+        let local_ready = (candidates.iter())
+            .filter(|candidate| {
+                candidate.local_weight > 0.0
+                    && candidate.ready
+                    && context.service.health_check_port.is_some()
+            })
+            .map(|candidate| candidate.address.ip())
+            .collect();
+        let backends = weights::finish(candidates);
+        let port = context.port;
+        let scheduler = self.scheduler(context, &backends);
+        self.plan.ports.push(PortPlan {
+            name: port.name.clone(),
+            protocol: port.protocol,
+            port: port.port,
+            family: context.family,
+            fronts: frontends,
+            scheduler,
+            scheduler_is_named: context
+                .settings
+                .find(|annotations| annotations.scheduler.get(port))
+                .is_some(),
+            backends,
+            affinity: context.service.affinity,
+            max_connections: context.max_connections(),
+        });
+        Some(local_ready)
+    }
+
+    fn scheduler(&mut self, context: PortContext<'a>, backends: &[Backend]) -> Scheduler {
+        let settings = context.settings;
+        let shares = !settings.split().is_empty() || !settings.cluster_weights().is_empty();
+        let weighted = shares
+            || (context.static_backends().iter()).any(|backend| backend.weight > 1)
+            || (backends.iter()).any(|backend| backend.cluster_weight > 1);
+        if let Some(named) = settings.find(|annotations| annotations.scheduler.get(context.port)) {
+            let better = named.algorithm.weighted();
+            if weighted && better != named.algorithm {
+                let message = format!(
+                    "portway.dev/scheduler {} ignores weights and shares; use {better}, or name no scheduler",
+                    named.algorithm
+                );
+                self.warn(Reason::IneffectiveAnnotation, message);
+            }
+            return *named;
+        }
+        let mut scheduler = self.catalog.policy().scheduler;
+        if shares {
+            scheduler = Algorithm::Wrr.into();
+        } else if context.max_connections().is_some() {
+            // Under least-connection no backend fills up while another has room.
+            scheduler = Algorithm::Lc.into();
+        }
+        if weighted {
+            scheduler.algorithm = scheduler.algorithm.weighted();
+        }
+        scheduler
+    }
+
+    /// The port's own backends, weighted; `split` is not followed.
+    fn own_backends(&mut self, context: PortContext<'a>) -> Vec<Candidate<'a>> {
+        let mut candidates = self.gather(context);
+        self.look_through_frontends(context, &mut candidates);
+        self.apply_probes(context, &mut candidates);
+        selection::select(self.catalog, context, &mut candidates);
+        split::flatten(candidates)
+    }
+
+    /// Problems of a Service whose backends are only borrowed are reported on that Service.
+    fn warn(&mut self, reason: Reason, message: String) {
+        if self.path.len() <= 1 {
+            self.plan.warnings.push(Warning::new(reason, message));
+        }
+    }
+
+    fn depend(&mut self, dependency: Dependency) {
+        self.plan.dependencies.push(dependency);
+    }
+
+    /// Looks another Service up, so that this one is planned again when that one changes.
+    fn other_service(&mut self, key: ServiceKey) -> Option<&'a Service> {
+        let service = self.catalog.service(&key);
+        self.depend(Dependency::Service(key));
+        service
+    }
+
+    /// The backends that the kernel sends this port's new connections to now.
+    fn carrying(&self) -> Option<HashSet<SocketAddr>> {
+        let rotation = self.rotation?;
+        Some(
+            (self
+                .frontends
+                .iter()
+                .flat_map(|frontend| rotation.carrying(*frontend)))
+            .collect(),
+        )
+    }
+}
+
+impl<'a> PortContext<'a> {
+    fn static_backends(self) -> &'a [crate::model::ListedBackend] {
+        (self
+            .settings
+            .find(|annotations| annotations.backends.get(self.port)))
+        .map_or(&[], Vec::as_slice)
+    }
+
+    fn max_connections(self) -> Option<u32> {
+        (self
+            .settings
+            .find(|annotations| annotations.max_connections.get(self.port)))
+        .copied()
+    }
+
+    fn socket(self, address: SocketAddr) -> Socket {
+        Socket::new(address.ip(), address.port(), self.port.protocol)
+    }
+}

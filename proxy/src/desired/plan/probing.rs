@@ -1,0 +1,85 @@
+//! Takes out backends that fail their probe or are full.
+
+use std::net::SocketAddr;
+
+use super::{Exclusion, Planner, PortContext, candidates::Candidate};
+use crate::{
+    desired::catalog::Dependency,
+    model::{MinHealthy, ProbeTarget, Verdict},
+};
+
+impl<'a> Planner<'a> {
+    pub(super) fn apply_probes(
+        &mut self,
+        context: PortContext<'a>,
+        candidates: &mut [Candidate<'a>],
+    ) {
+        if let Some(probe) = context.settings.probe(context.port) {
+            let mut carrying = None;
+            let mut verdicts = Vec::new();
+            for (index, candidate) in candidates.iter().enumerate() {
+                if !candidate.ready && !candidate.serving {
+                    continue;
+                }
+                let port = probe.port.unwrap_or(candidate.address.port());
+                let target = ProbeTarget {
+                    address: SocketAddr::new(candidate.address.ip(), port),
+                    probe: probe.clone(),
+                };
+                let failure = match self.catalog.verdict(&target) {
+                    Some(Verdict::Passing) => None,
+                    Some(Verdict::Failing(reason)) => Some(Exclusion::ProbeFailed(reason.clone())),
+                    None => {
+                        let carrying = carrying.get_or_insert_with(|| self.carrying());
+                        let mut addresses = (candidate.behind.iter().flatten()).chain([candidate]);
+                        let carried = (carrying.as_ref()).is_none_or(|carrying| {
+                            addresses.any(|behind| carrying.contains(&behind.address))
+                        });
+                        (!carried).then_some(Exclusion::NotYetProbed)
+                    }
+                };
+                self.depend(Dependency::Probe(target));
+                verdicts.push((index, failure));
+            }
+            let passing = verdicts
+                .iter()
+                .filter(|(_, failure)| failure.is_none())
+                .count();
+            let minimum = context.settings.find(|annotations| annotations.min_healthy);
+            if minimum.is_none_or(|minimum| is_met(minimum, passing, verdicts.len())) {
+                for (index, failure) in verdicts {
+                    let candidate = &mut candidates[index];
+                    candidate.serving &= !matches!(failure, Some(Exclusion::ProbeFailed(_)));
+                    candidate.out = failure;
+                }
+            }
+        }
+
+        // Limits belong to the Service being planned, also for backends that it borrows.
+        let full = self
+            .path
+            .first()
+            .map_or(&[][..], |key| self.catalog.full_backends(key));
+        let is_full = |candidate: &Candidate<'_>| full.contains(&context.socket(candidate.address));
+        // IPVS also counts handshakes that the table's exact cap has dropped, for a minute. So with
+        // no room anywhere all stay in, and that cap alone admits each connection that fits.
+        let has_room = |candidate: &Candidate<'_>| {
+            candidate.ready
+                && candidate.weight > 0
+                && candidate.out.is_none()
+                && !is_full(candidate)
+        };
+        if candidates.iter().any(has_room) {
+            for candidate in candidates.iter_mut().filter(|candidate| is_full(candidate)) {
+                candidate.out.get_or_insert(Exclusion::Full);
+            }
+        }
+    }
+}
+
+fn is_met(minimum: MinHealthy, passing: usize, probed: usize) -> bool {
+    match minimum {
+        MinHealthy::Percent(percent) => passing * 100 >= usize::from(percent) * probed,
+        MinHealthy::Count(count) => passing >= count as usize,
+    }
+}

@@ -1,0 +1,60 @@
+//! A Service's annotations, over those of the import that it was derived from.
+
+use std::sync::Arc;
+
+use crate::{
+    desired::catalog::Catalog,
+    model::{Annotations, Name, Probe, Service, ServicePort},
+};
+
+#[derive(Clone, Copy)]
+pub(super) struct EffectiveAnnotations<'a> {
+    own: Option<&'a Annotations>,
+    /// Karmada wipes a derived Service's annotations, so users put them on the import.
+    inherited: Option<&'a Annotations>,
+    /// A Service that borrows these backends lends its probe to those that have none.
+    borrower: Option<&'a Arc<Probe>>,
+}
+
+impl<'a> EffectiveAnnotations<'a> {
+    pub fn of(catalog: &'a Catalog, service: &'a Service) -> Self {
+        let import = catalog.import_of(&service.key);
+        Self {
+            own: service.annotations.as_deref(),
+            inherited: import.and_then(|import| import.annotations.as_deref()),
+            borrower: None,
+        }
+    }
+
+    pub fn with_default_probe(self, borrower: Option<&'a Arc<Probe>>) -> Self {
+        Self { borrower, ..self }
+    }
+
+    pub fn is_annotated(self) -> bool {
+        self.own.is_some() || self.inherited.is_some()
+    }
+
+    pub fn find<T>(self, get: impl Fn(&'a Annotations) -> Option<T>) -> Option<T> {
+        [self.own, self.inherited]
+            .into_iter()
+            .flatten()
+            .find_map(get)
+    }
+
+    pub fn probe(self, port: &ServicePort) -> Option<&'a Arc<Probe>> {
+        (self.find(|annotations| annotations.probe.get(port))).map_or(self.borrower, Option::as_ref)
+    }
+
+    pub fn split(self) -> &'a [(Name, u32)] {
+        self.shares(|annotations| &annotations.split)
+    }
+
+    pub fn cluster_weights(self) -> &'a [(Name, u32)] {
+        self.shares(|annotations| &annotations.cluster_weights)
+    }
+
+    fn shares(self, get: impl Fn(&'a Annotations) -> &'a [(Name, u32)]) -> &'a [(Name, u32)] {
+        (self.find(|annotations| Some(get(annotations)).filter(|shares| !shares.is_empty())))
+            .unwrap_or_default()
+    }
+}

@@ -1,0 +1,178 @@
+//! Backends borrowed from other Services: by `split`, or because a backend is itself a frontend.
+
+use super::{
+    Exclusion, Planner, PortContext,
+    candidates::{Candidate, CandidateOrigin},
+    settings::EffectiveAnnotations,
+    weights,
+};
+use crate::{
+    desired::catalog::Dependency,
+    model::{Kind, Reason, Service, ServicePort},
+};
+
+/// How deep Services may borrow from one another.
+const MAX_DEPTH: usize = 4;
+/// How many Services one port may borrow from in all, so that no web of splits is costly to plan.
+const MAX_BORROWED: usize = 256;
+
+impl<'a> Planner<'a> {
+    pub(super) fn backends(&mut self, context: PortContext<'a>) -> Vec<Candidate<'a>> {
+        self.path.push(&context.service.key);
+        let backends = self
+            .split(context)
+            .unwrap_or_else(|| self.own_backends(context));
+        self.path.pop();
+        backends
+    }
+
+    /// `None` unless `split` names at least one Service that can be used.
+    fn split(&mut self, context: PortContext<'a>) -> Option<Vec<Candidate<'a>>> {
+        let mut groups = Vec::new();
+        for (name, share) in context.settings.split() {
+            let key = context.service.key.sibling(Kind::Service, name.clone());
+            let group = if key == context.service.key {
+                Ok(self.own_backends(context))
+            } else {
+                self.split_target(context, key)
+            };
+            match group {
+                Ok(group) => groups.push((*share, group)),
+                Err(why) => {
+                    let message = format!("portway.dev/split {name} is skipped: {why}");
+                    self.warn(Reason::IneffectiveAnnotation, message);
+                }
+            }
+        }
+        if groups.is_empty() {
+            return None;
+        }
+        let total: f64 = groups.iter().map(|(share, _)| f64::from(*share)).sum();
+        let shared = groups.into_iter().flat_map(|(share, mut group)| {
+            let share = f64::from(share) / total.max(1.0);
+            weights::scale(group.iter_mut().collect(), share, share);
+            if share == 0.0 {
+                group
+                    .iter_mut()
+                    .for_each(|candidate| candidate.out = Some(Exclusion::WeightZero));
+            }
+            group
+        });
+        Some(shared.collect())
+    }
+
+    fn split_target(
+        &mut self,
+        context: PortContext<'a>,
+        key: crate::model::ServiceKey,
+    ) -> Result<Vec<Candidate<'a>>, String> {
+        let service = (self.other_service(key))
+            .ok_or("this namespace has no such Service; create it or correct the name")?;
+        let port = matching_port(service, context.port).ok_or_else(|| {
+            let ServicePort {
+                name,
+                port,
+                protocol,
+                ..
+            } = context.port;
+            format!("it has no {protocol} port named {name:?} or numbered {port}; add one")
+        })?;
+        let settings = EffectiveAnnotations::of(self.catalog, service)
+            .with_default_probe(context.settings.probe(context.port));
+        let target = PortContext {
+            service,
+            settings,
+            port,
+            ..context
+        };
+        self.borrow(target).ok_or_else(|| {
+            format!("splits form a loop, nest deeper than {MAX_DEPTH} or reach over {MAX_BORROWED} Services; name the final Services directly")
+        })
+    }
+
+    fn borrow(&mut self, context: PortContext<'a>) -> Option<Vec<Candidate<'a>>> {
+        self.steps += 1;
+        let allowed = !self.path.contains(&&context.service.key)
+            && self.path.len() <= MAX_DEPTH
+            && self.steps <= MAX_BORROWED;
+        allowed.then(|| self.backends(context))
+    }
+
+    /// A packet is balanced once on a node, so a backend that is this node's NodePort, or another
+    /// Service's address, must be replaced by what stands behind it.
+    pub(super) fn look_through_frontends(
+        &mut self,
+        context: PortContext<'a>,
+        candidates: &mut [Candidate<'a>],
+    ) {
+        for candidate in candidates {
+            let socket = context.socket(candidate.address);
+            if self.catalog.is_node_port_address(socket.address) {
+                self.depend(Dependency::NodePort(socket.protocol, socket.port));
+            } else if matches!(
+                candidate.source,
+                CandidateOrigin::Static | CandidateOrigin::Home
+            ) {
+                self.depend(Dependency::Address(socket.address));
+            } else {
+                continue;
+            }
+            let Some((service, port)) = self.catalog.service_at(socket) else {
+                continue;
+            };
+            self.depend(Dependency::Service(service.key.clone()));
+            let settings = EffectiveAnnotations::of(self.catalog, service);
+            // In a loop, the address can only mean a server of the host that shares the port.
+            candidate.behind = self.borrow(PortContext {
+                service,
+                settings,
+                port,
+                ..context
+            });
+            let Some(behind) = &candidate.behind else {
+                continue;
+            };
+            if behind.iter().all(|backend| backend.cluster_weight == 0.0) {
+                (candidate.ready, candidate.serving) = (false, false);
+            }
+            // This cluster's own export stands for pods that our own slices place on their nodes.
+            candidate.local |= candidate.source == CandidateOrigin::Home
+                && behind.iter().any(|backend| backend.local_weight > 0.0);
+        }
+    }
+}
+
+/// Puts what stands behind each frontend in that frontend's place, sharing its weight.
+pub(super) fn flatten(mut candidates: Vec<Candidate<'_>>) -> Vec<Candidate<'_>> {
+    let frontends: Vec<_> = candidates
+        .extract_if(.., |candidate| candidate.behind.is_some())
+        .collect();
+    for mut frontend in frontends {
+        let mut behind = frontend.behind.take().unwrap_or_default();
+        weights::scale(
+            behind.iter_mut().collect(),
+            frontend.cluster_weight,
+            frontend.local_weight,
+        );
+        candidates.extend(behind.into_iter().map(|inner| Candidate {
+            serving: inner.serving && frontend.serving,
+            out: frontend.out.clone().or(inner.out.clone()),
+            cluster: inner.cluster.clone().or(frontend.cluster.clone()),
+            ..inner
+        }));
+    }
+    candidates
+}
+
+/// By name, else by number, else the only port of that protocol.
+fn matching_port<'a>(service: &'a Service, wanted: &ServicePort) -> Option<&'a ServicePort> {
+    let ports = || {
+        service
+            .ports
+            .iter()
+            .filter(|port| port.protocol == wanted.protocol)
+    };
+    (ports().find(|port| port.name == wanted.name))
+        .or_else(|| ports().find(|port| port.port == wanted.port))
+        .or_else(|| ports().next().filter(|_| service.ports.len() == 1))
+}

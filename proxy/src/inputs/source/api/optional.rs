@@ -1,0 +1,173 @@
+//! Kinds that a cluster may lack or forbid, and that may come and go while we run.
+
+use futures::StreamExt;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{
+    core::PartialObjectMeta,
+    runtime::watcher::{self, Event},
+};
+
+use super::{
+    item::{Location, SERVICES},
+    list::Listing,
+    watch::{Refusal, Watch, describe, explain, status_code},
+};
+use crate::{inputs::source::wire::Wire, support::jittered};
+
+/// Built-in kinds come with an upgrade, so they are looked for this many times less often.
+const BUILT_IN_PATIENCE: u32 = 60;
+
+pub const IMPORT_CRD: &str = "serviceimports.multicluster.x-k8s.io";
+
+#[derive(Clone, Copy)]
+pub struct Optional {
+    /// The preferred one first.
+    versions: [Location; 2],
+    crd: Option<&'static str>,
+}
+
+pub const IMPORTS: Optional = Optional {
+    versions: versions(
+        "multicluster.x-k8s.io",
+        ["v1beta1", "v1alpha1"],
+        "serviceimports",
+    ),
+    crd: Some(IMPORT_CRD),
+};
+
+pub const SERVICE_CIDRS: Optional = Optional {
+    versions: versions("networking.k8s.io", ["v1", "v1beta1"], "servicecidrs"),
+    crd: None,
+};
+
+const fn versions(
+    group: &'static str,
+    [version, older]: [&'static str; 2],
+    plural: &'static str,
+) -> [Location; 2] {
+    let preferred = Location {
+        group,
+        version,
+        plural,
+    };
+    [
+        preferred,
+        Location {
+            version: older,
+            ..preferred
+        },
+    ]
+}
+
+pub async fn run<W: Wire>(mut watch: Watch, kind: Optional) {
+    let [preferred, _] = kind.versions;
+    let plural = preferred.plural;
+    let poll = watch.timeouts.poll * kind.crd.map_or(BUILT_IN_PATIENCE, |_| 1);
+    // The refusal for which an empty list has been sent.
+    let mut announced = None;
+    let mut watchable_crd = kind.crd;
+    loop {
+        let refusal = match look(&watch, kind, announced).await {
+            Ok(Ok(location)) => {
+                tracing::info!("watching {plural} at {}", location.version);
+                announced = None;
+                watch.follow::<W>(location).await;
+                watch.retry.wait().await;
+                continue;
+            }
+            Ok(Err(refusal)) => refusal,
+            Err(cause) => {
+                tracing::debug!("cannot tell whether {plural} are served: {cause}");
+                watch.retry.wait().await;
+                continue;
+            }
+        };
+        if announced.replace(refusal) != Some(refusal) {
+            match refusal {
+                Refusal::NotServed => {
+                    tracing::info!("doing without {plural}, which this cluster does not serve")
+                }
+                Refusal::Forbidden => {
+                    tracing::warn!("doing without {plural}: {}", explain(refusal, preferred))
+                }
+            }
+            watch.replace(Listing::default()).await;
+        }
+        if let Some(crd) = watchable_crd.filter(|_| refusal == Refusal::NotServed)
+            && !wait_for_crd(&watch, crd).await
+        {
+            watchable_crd = None;
+        }
+        tokio::time::sleep(jittered(poll)).await;
+    }
+}
+
+/// Where a kind is served, or why not. The outer error is an outage, which proves nothing.
+async fn look(
+    watch: &Watch,
+    kind: Optional,
+    announced: Option<Refusal>,
+) -> Result<Result<Location, Refusal>, String> {
+    let found = find_version(watch, kind).await?;
+    if found.is_ok() || found.err() == announced {
+        return Ok(found);
+    }
+    // A server that is starting refuses everything until it has loaded its RBAC rules, and a
+    // balancer with no server behind it may answer 404. Believe only one that lists Services.
+    match ask(watch, SERVICES).await? {
+        None => find_version(watch, kind).await,
+        Some(refusal) => Err(explain(refusal, SERVICES)),
+    }
+}
+
+async fn find_version(watch: &Watch, kind: Optional) -> Result<Result<Location, Refusal>, String> {
+    for location in kind.versions {
+        match ask(watch, location).await? {
+            None => return Ok(Ok(location)),
+            Some(Refusal::Forbidden) => return Ok(Err(Refusal::Forbidden)),
+            Some(Refusal::NotServed) => {}
+        }
+    }
+    Ok(Err(Refusal::NotServed))
+}
+
+/// Lists one object of a kind.
+async fn ask(watch: &Watch, location: Location) -> Result<Option<Refusal>, String> {
+    let request = http::Request::get(format!("{}?limit=1", location.path()));
+    let request = request
+        .body(Vec::new())
+        .map_err(|error| error.to_string())?;
+    match tokio::time::timeout(watch.timeouts.answer, watch.client.request_text(request)).await {
+        Ok(Ok(_)) => Ok(None),
+        Ok(Err(kube::Error::Api(status))) => Refusal::of(Some(status.code))
+            .map(Some)
+            .ok_or(status.message),
+        Ok(Err(error)) => Err(describe(&error)),
+        Err(_) => Err("no answer".to_owned()),
+    }
+}
+
+/// Most clusters never get the CRD, and one idle watch costs them less than every node polling.
+/// Returns once it is worth looking again, with whether we are allowed to wait this way.
+async fn wait_for_crd(watch: &Watch, name: &str) -> bool {
+    let api = kube::Api::<PartialObjectMeta<CustomResourceDefinition>>::all(watch.client.clone());
+    let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    let mut events = watcher::watcher(api, config).boxed();
+    let mut listed = false;
+    loop {
+        let event = if listed {
+            events.next().await
+        } else {
+            tokio::time::timeout(watch.timeouts.answer, events.next())
+                .await
+                .ok()
+                .flatten()
+        };
+        match event {
+            Some(Ok(Event::Init)) => {}
+            Some(Ok(Event::InitDone)) => listed = true,
+            Some(Err(error)) => return listed || status_code(&error) != Some(403),
+            Some(Ok(_)) | None => return true,
+        }
+    }
+}

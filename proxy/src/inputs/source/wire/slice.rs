@@ -1,0 +1,194 @@
+//! `discovery.k8s.io/v1` EndpointSlice.
+
+use std::net::IpAddr;
+
+use serde::Deserialize;
+
+use super::{
+    Field, Meta, Metadata, Problems, Wire,
+    field::{List, keywords, mappings},
+    ports::{Port, slice_ports},
+    protobuf::{schema, schema::Schema},
+};
+use crate::{
+    model,
+    model::{EndpointExtra, EndpointSlice, Family, Imported, Kind, Name, Object, Producer},
+};
+
+const SERVICE_NAME: &str = "kubernetes.io/service-name";
+pub const IMPORT_NAME: &str = "multicluster.kubernetes.io/service-name";
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Slice {
+    metadata: Field<Metadata>,
+    address_type: Field<AddressType>,
+    ports: List<Port>,
+    endpoints: List<Endpoint>,
+}
+
+enum AddressType {
+    Ip(Family),
+    Fqdn,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Endpoint {
+    addresses: List<IpAddr>,
+    conditions: Field<Conditions>,
+    node_name: Field<Name>,
+    hostname: Field<Name>,
+    hints: Field<Hints>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Conditions {
+    ready: Field<bool>,
+    serving: Field<bool>,
+    terminating: Field<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Hints {
+    for_zones: List<Hint>,
+    for_nodes: List<Hint>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Hint {
+    name: Field<Name>,
+}
+
+mappings!(Slice, Endpoint, Conditions, Hints, Hint);
+keywords!(AddressType, "IPv4, IPv6 or FQDN", {
+    "IPv4" => AddressType::Ip(Family::V4),
+    "IPv6" => AddressType::Ip(Family::V6),
+    "FQDN" => AddressType::Fqdn,
+});
+
+impl Wire for Slice {
+    const KIND: Kind = Kind::EndpointSlice;
+    const PROTOBUF: Option<Schema> = Some(schema::SLICE);
+
+    fn take_metadata(&mut self) -> Field<Metadata> {
+        self.metadata.take()
+    }
+
+    fn convert(self, meta: Meta) -> Result<Option<Object>, String> {
+        let family = match self.address_type.optional("addressType")? {
+            Some(AddressType::Fqdn) => return Ok(None),
+            Some(AddressType::Ip(family)) => Some(family),
+            None => None,
+        };
+        let mut problems = Problems::default();
+        let listed = self.endpoints.optional("endpoints")?.unwrap_or_default();
+        let mut endpoints = Vec::with_capacity(listed.len());
+        endpoints.extend(listed.into_iter().filter_map(|item| {
+            let endpoint = item
+                .required("endpoints[]")
+                .and_then(|item| item.convert(family));
+            problems.keep(endpoint).flatten()
+        }));
+        let triggered = meta
+            .annotations
+            .get("endpoints.kubernetes.io/last-change-trigger-time");
+        let slice = EndpointSlice {
+            service: meta.labels.name(SERVICE_NAME),
+            import: meta.labels.name(IMPORT_NAME),
+            imported: imported(&meta).map(Box::new),
+            headless: meta.labels.has("service.kubernetes.io/headless"),
+            ports: slice_ports(self.ports, meta.key.origin, &mut problems),
+            endpoints: endpoints.into(),
+            triggered: triggered
+                .and_then(|time| Some(time.parse::<jiff::Timestamp>().ok()?.into())),
+            key: meta.key,
+        };
+        problems.log(&slice.key);
+        Ok(Some(Object::Slice(slice)))
+    }
+}
+
+impl Endpoint {
+    /// An endpoint whose address or conditions cannot be read gets no traffic.
+    fn convert(self, family: Option<Family>) -> Result<Option<model::Endpoint>, String> {
+        let addresses = self.addresses.optional("endpoints[].addresses")?;
+        let Some(first) = addresses.into_iter().flatten().next() else {
+            return Ok(None);
+        };
+        let address = first.required("endpoints[].addresses[0]")?;
+        if let Some(family) = family.filter(|&family| family != Family::of(address)) {
+            return Err(format!(
+                "endpoint {address} is not of the slice's addressType, {family}"
+            ));
+        }
+        let conditions = self
+            .conditions
+            .optional("endpoints[].conditions")?
+            .unwrap_or_default();
+        let ready = conditions.ready.optional("endpoints[].conditions.ready")?;
+        let serving = conditions
+            .serving
+            .optional("endpoints[].conditions.serving")?;
+        let terminating = conditions
+            .terminating
+            .optional("endpoints[].conditions.terminating")?;
+        let hints = self.hints.good().unwrap_or_default();
+        let extra = EndpointExtra {
+            hostname: self.hostname.good().filter(|name| !name.is_empty()),
+            for_zones: hinted(hints.for_zones),
+            for_nodes: hinted(hints.for_nodes),
+        };
+        Ok(Some(model::Endpoint {
+            address,
+            ready: ready.unwrap_or(true),
+            serving: serving.unwrap_or(true),
+            terminating: terminating.unwrap_or(false),
+            node: self.node_name.good().filter(|name| !name.is_empty()),
+            extra: (extra != EndpointExtra::default()).then(|| Box::new(extra)),
+        }))
+    }
+}
+
+fn hinted(hints: List<Hint>) -> Box<[Name]> {
+    let hints = hints.good().into_iter().flatten();
+    hints.filter_map(|hint| hint.good()?.name.good()).collect()
+}
+
+/// Which multi-cluster controller, if any, copied this slice here.
+fn imported(meta: &Meta) -> Option<Imported> {
+    let service = meta.labels.get(SERVICE_NAME).unwrap_or_default();
+    let provider = meta
+        .annotations
+        .name("endpointslice.karmada.io/provision-cluster");
+    let source = meta
+        .labels
+        .name("multicluster.kubernetes.io/source-cluster");
+    let producer = match meta.labels.get("endpointslice.kubernetes.io/managed-by") {
+        // These copy the Service's labels, multi-cluster ones included, to slices of local pods.
+        Some("endpointslice-controller.k8s.io" | "endpointslicemirroring-controller.k8s.io") => {
+            return None;
+        }
+        Some(
+            "endpointslice-controller.karmada.io" | "endpointslice-dispatch-controller.karmada.io",
+        ) => Producer::Karmada,
+        Some("lighthouse-agent.submariner.io") => Producer::Submariner,
+        Some("endpointslice-mesh-controller.cilium.io") => Producer::Other,
+        _ if provider.is_some() => Producer::Karmada,
+        _ if source.is_some() || meta.labels.has(IMPORT_NAME) => Producer::Other,
+        // Karmada before 1.15 sets no `managed-by`.
+        _ if meta.key.name.starts_with("imported-") && service.starts_with("derived-") => {
+            Producer::Karmada
+        }
+        _ if service.starts_with("gke-mcs-") => Producer::Other,
+        _ => return None,
+    };
+    let legacy_source = || meta.labels.name("lighthouse.submariner.io/sourceCluster");
+    Some(Imported {
+        producer,
+        cluster: provider.or(source).or_else(legacy_source),
+    })
+}

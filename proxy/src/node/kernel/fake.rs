@@ -1,0 +1,389 @@
+//! A kernel that refuses whatever the real one refuses, and fails or dies on demand.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
+
+use nix::errno::Errno;
+use portway_ipvs::{
+    self as ipvs, RealServer, Request, ServerEntry, ServiceEntry, ServiceId, Stats, VirtualServer,
+};
+use portway_nft::{self as nft, Chain, Change, Element, Layout, Rules, Set, Value};
+
+use crate::{
+    desired::datapath::{Route, frontend_of},
+    model::Socket,
+    node::kernel::{ConntrackCleanup, Interfaces, Kernel, NodeAddresses},
+};
+
+type Sets = BTreeMap<String, BTreeSet<Element>>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KernelState {
+    pub chains: BTreeMap<String, Chain>,
+    pub sets: Sets,
+    pub servers: BTreeMap<Socket, (VirtualServer, BTreeMap<SocketAddr, RealServer>)>,
+    pub routes: BTreeSet<Route>,
+    /// Routes whose source address has gone.
+    pub invalid: BTreeSet<Route>,
+    /// Open connections, by frontend and real server. They end when that server is deleted.
+    pub connections: BTreeSet<(Socket, SocketAddr)>,
+    pub link: bool,
+    pub mark: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct FakeKernel {
+    pub state: KernelState,
+    pub interfaces: Interfaces,
+    /// The share of calls that fail, and the source of that chance.
+    pub flaky: Option<(f64, fastrand::Rng)>,
+    /// After so many more writes none has any effect, as if the process were killed.
+    pub lifetime: Option<usize>,
+    /// No chain or set can be added.
+    pub lacks_nft: bool,
+    /// IPVS requests are carried out, but not answered.
+    pub loses_answers: bool,
+    /// The state after each transaction, for a test that cannot look while the loop runs.
+    pub changes: tokio::sync::watch::Sender<KernelState>,
+    pub writes: usize,
+    pub cleanups: Vec<ConntrackCleanup>,
+    /// Of virtual servers.
+    pub listings: usize,
+    /// Reads of one virtual server's real servers.
+    pub comparisons: usize,
+    /// Writes that the real kernel would have refused too.
+    pub refusals: Vec<String>,
+    /// The open connections that a deletion has ended.
+    pub cut: Vec<(Socket, SocketAddr)>,
+}
+
+impl FakeKernel {
+    fn fails(&mut self) -> bool {
+        self.lifetime == Some(0)
+            || (self.flaky.as_mut()).is_some_and(|(share, rng)| rng.f64() < *share)
+    }
+
+    fn may_write(&mut self) -> bool {
+        let allowed = !self.fails();
+        self.writes += usize::from(allowed);
+        self.lifetime = self.lifetime.map(|left| left.saturating_sub(1));
+        allowed
+    }
+
+    /// One transaction: all of it or none. Returns whether it `changes` anything.
+    fn transact(
+        &mut self,
+        changes: bool,
+        write: impl FnOnce(&mut KernelState),
+    ) -> Result<bool, nft::Error> {
+        if changes {
+            if !self.may_write() {
+                return Err(injected().into());
+            }
+            write(&mut self.state);
+            if !self.changes.is_closed() {
+                self.changes.send_replace(self.state.clone());
+            }
+        }
+        Ok(changes)
+    }
+
+    fn refuse(&mut self, request: String) -> nft::Error {
+        self.refusals.push(request.clone());
+        nft::Error::Kernel {
+            request,
+            errno: Errno::EINVAL,
+        }
+    }
+
+    fn request(&mut self, request: Request) -> Result<(), ipvs::Error> {
+        use ipvs::Error::{AlreadyExists, NoSuchServer, NoSuchService};
+        let frontend = frontend_of(request.service()).unwrap();
+        let servers = &mut self.state.servers;
+        match (request, servers.get_mut(&frontend)) {
+            (Request::AddService(service), None) => {
+                drop(servers.insert(frontend, (service, BTreeMap::new())))
+            }
+            (Request::AddService(_), Some(_)) => return Err(AlreadyExists),
+            (_, None) => return Err(NoSuchService),
+            (Request::UpdateService(service), Some(found)) => found.0 = service,
+            (Request::DeleteService(_), Some(_)) => drop(servers.remove(&frontend)),
+            (Request::AddServer(_, server), Some((_, real)))
+                if real.contains_key(&server.address) =>
+            {
+                return Err(AlreadyExists);
+            }
+            (Request::AddServer(_, server), Some((_, real))) => {
+                real.insert(server.address, server);
+            }
+            (Request::UpdateServer(_, server), Some((_, real))) => {
+                *real.get_mut(&server.address).ok_or(NoSuchServer)? = server
+            }
+            (Request::DeleteServer(_, address), Some((_, real))) => {
+                real.remove(&address).ok_or(NoSuchServer)?;
+            }
+        }
+        let is_cut = |(frontend, backend): &(Socket, SocketAddr)| {
+            servers
+                .get(frontend)
+                .is_none_or(|(_, real)| !real.contains_key(backend))
+        };
+        self.cut
+            .extend(self.state.connections.extract_if(.., is_cut));
+        Ok(())
+    }
+
+    fn read<T, E: From<std::io::Error>>(
+        &mut self,
+        read: impl FnOnce(&KernelState) -> T,
+    ) -> Result<T, E> {
+        if self.fails() {
+            Err(injected().into())
+        } else {
+            Ok(read(&self.state))
+        }
+    }
+}
+
+fn injected() -> std::io::Error {
+    std::io::Error::other("injected")
+}
+
+fn jump(element: &Element) -> Option<&String> {
+    match &element.value[..] {
+        [Value::Jump(chain)] => Some(chain),
+        _ => None,
+    }
+}
+
+fn change(sets: &mut Sets, state: &KernelState, change: &Change) -> Result<(), String> {
+    let element = change.element();
+    let refuse = |why| format!("{change:?}: {why}");
+    let set = sets
+        .get_mut(&*element.set)
+        .ok_or_else(|| refuse("no such set"))?;
+    if !change.is_add() {
+        let found = set
+            .iter()
+            .find(|held| (&held.key, &held.end) == (&element.key, &element.end));
+        let found = found.ok_or_else(|| refuse("no such element"))?.clone();
+        set.remove(&found);
+        return Ok(());
+    }
+    let last = |element: &Element| {
+        if element.end.is_empty() {
+            element.key.clone()
+        } else {
+            element.end.clone()
+        }
+    };
+    if set
+        .iter()
+        .any(|held| held != element && held.key <= last(element) && element.key <= last(held))
+    {
+        return Err(refuse("the key is taken"));
+    }
+    if jump(element).is_some_and(|chain| !state.chains.contains_key(chain)) {
+        return Err(refuse("no such chain"));
+    }
+    set.insert(element.clone());
+    Ok(())
+}
+
+impl Kernel for FakeKernel {
+    async fn ensure(&mut self, layout: &Layout) -> Result<bool, nft::Error> {
+        if self.lacks_nft {
+            return Err(injected().into());
+        }
+        // As in the real one, each kind of chain is a transaction, and the next can fail.
+        let transactions: [fn(&Rules) -> bool; 3] = [
+            |rules| matches!(rules, Rules::Source(_)),
+            |rules| matches!(rules, Rules::Typed(_)),
+            |rules| matches!(rules, Rules::Record(_)),
+        ];
+        let mut wrote = false;
+        for is_included in transactions {
+            let KernelState { sets, chains, .. } = &self.state;
+            let lacks_set = layout.sets.iter().any(|set| !sets.contains_key(&*set.name));
+            let missing =
+                (layout.defaults.iter()).filter(|chain| !chains.contains_key(&chain.name));
+            let included = |chain: &&Chain| is_included(&chain.rules);
+            let differing = (layout.chains.iter().filter(included))
+                .filter(|chain| chains.get(&chain.name) != Some(chain));
+            let due = Vec::from_iter(missing.filter(included).chain(differing));
+            wrote |= self.transact(lacks_set || !due.is_empty(), |state| {
+                for set in &layout.sets {
+                    state.sets.entry(set.name.to_string()).or_default();
+                }
+                (state.chains).extend(
+                    due.into_iter()
+                        .map(|chain| (chain.name.clone(), chain.clone())),
+                );
+            })?;
+        }
+        Ok(wrote)
+    }
+
+    fn trim(&mut self, layout: &Layout) -> Result<bool, nft::Error> {
+        let keeps_chain = |name: &String| layout.chains.iter().any(|chain| chain.name == *name);
+        let mut sets = self.state.sets.clone();
+        sets.retain(|name, _| layout.sets.iter().any(|set| set.name == *name));
+        if let Some(chain) =
+            (sets.values().flatten().filter_map(jump)).find(|chain| !keeps_chain(chain))
+        {
+            return Err(self.refuse(format!("{chain} is in use")));
+        }
+        let changes =
+            sets.len() < self.state.sets.len() || !self.state.chains.keys().all(keeps_chain);
+        self.transact(changes, |state| {
+            state.sets = sets;
+            state.chains.retain(|name, _| keeps_chain(name));
+        })
+    }
+
+    fn set_names(&mut self) -> Result<Vec<String>, nft::Error> {
+        self.read(|state| state.sets.keys().cloned().collect())
+    }
+
+    fn elements<T: Ord>(
+        &mut self,
+        set: &Set,
+        convert: impl Fn(Element) -> T,
+    ) -> Result<Vec<T>, nft::Error> {
+        self.read(|state| {
+            state
+                .sets
+                .get(&*set.name)
+                .into_iter()
+                .flatten()
+                .cloned()
+                .map(convert)
+                .collect()
+        })
+    }
+
+    fn commit(&mut self, changes: &[Change]) -> Result<(), nft::Error> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let mut sets = self.state.sets.clone();
+        let applied = (changes.iter()).try_for_each(|next| change(&mut sets, &self.state, next));
+        applied.map_err(|request| self.refuse(request))?;
+        self.transact(sets != self.state.sets, |state| state.sets = sets)
+            .map(drop)
+    }
+
+    async fn virtual_servers(&mut self) -> Result<Vec<ServiceEntry>, ipvs::Error> {
+        let entry = |(service, _): &(VirtualServer, _)| ServiceEntry {
+            service: *service,
+            stats: Stats::default(),
+        };
+        self.listings += 1;
+        self.read(|state| state.servers.values().map(entry).collect())
+    }
+
+    async fn virtual_server(&mut self, id: ServiceId) -> Result<Option<ServiceEntry>, ipvs::Error> {
+        Ok(self
+            .virtual_servers()
+            .await?
+            .into_iter()
+            .find(|entry| entry.service.id == id))
+    }
+
+    async fn real_servers(&mut self, id: ServiceId) -> Result<Vec<ServerEntry>, ipvs::Error> {
+        self.comparisons += 1;
+        let found = self.read::<_, ipvs::Error>(|state| {
+            let frontend = frontend_of(id)?;
+            let entry = |server: &RealServer| ServerEntry {
+                server: *server,
+                active: state
+                    .connections
+                    .contains(&(frontend, server.address))
+                    .into(),
+                inactive: 0,
+                persistent: 0,
+                stats: Stats::default(),
+            };
+            Some(
+                state
+                    .servers
+                    .get(&frontend)?
+                    .1
+                    .values()
+                    .map(entry)
+                    .collect(),
+            )
+        });
+        found?.ok_or(ipvs::Error::NoSuchService)
+    }
+
+    async fn apply(
+        &mut self,
+        requests: &[Request],
+    ) -> Result<Vec<(usize, ipvs::Error)>, ipvs::Error> {
+        let mut failures = Vec::new();
+        for (index, request) in requests.iter().enumerate() {
+            if !self.may_write() {
+                failures.push((index, injected().into()));
+            } else if let Err(error) = self.request(*request) {
+                self.refusals.push(format!("{request}: {error}"));
+                failures.push((index, error));
+            }
+        }
+        // The requests were carried out, but their answers may be lost.
+        if self.loses_answers {
+            return Err(injected().into());
+        }
+        self.read(|_| failures)
+    }
+
+    async fn routes(&mut self) -> anyhow::Result<Vec<(Route, bool)>> {
+        self.read(|state| {
+            let routes = state.routes.iter();
+            Vec::from_iter(routes.map(|route| (*route, !state.invalid.contains(route))))
+        })
+    }
+
+    async fn write_routes(&mut self, routes: &[Route], adding: bool) -> Vec<anyhow::Result<()>> {
+        let write = |route: &Route| {
+            let KernelState {
+                routes, invalid, ..
+            } = &self.state;
+            let changes = routes.contains(route) != adding || invalid.contains(route);
+            self.transact(changes, |state| {
+                state.routes.remove(route);
+                state.invalid.remove(route);
+                state.routes.extend(adding.then_some(*route));
+            })?;
+            Ok(())
+        };
+        routes.iter().map(write).collect()
+    }
+
+    async fn plumb(&mut self, link: bool, mark: Option<u32>) -> anyhow::Result<bool> {
+        let changes = (self.state.link, self.state.mark) != (link, mark);
+        Ok(self.transact(changes, |state| (state.link, state.mark) = (link, mark))?)
+    }
+
+    fn is_bound_by_kube_proxy(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    fn sweep(&mut self, cleanup: ConntrackCleanup) {
+        self.cleanups.push(cleanup);
+    }
+}
+
+impl NodeAddresses for FakeKernel {
+    fn interfaces(&self) -> &Interfaces {
+        &self.interfaces
+    }
+
+    async fn read_interfaces(&mut self) -> anyhow::Result<()> {
+        self.read(|_| ())
+    }
+
+    fn set_preferred_source(&mut self, _: Option<IpAddr>) {}
+}

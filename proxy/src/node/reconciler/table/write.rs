@@ -1,0 +1,157 @@
+//! Writes pending elements, one transaction a stage.
+
+use std::ops::RangeInclusive;
+
+use portway_nft::Change;
+
+use super::{Stage, Table, affinity, stages::Life};
+use crate::{
+    desired::datapath::{SharedEntry, ruleset::TableEntry},
+    model::Socket,
+    node::{
+        kernel::Kernel,
+        reconciler::report::{Scope, SyncReport},
+    },
+    support::collections::HashMap,
+};
+
+/// Changes that stand or fall together: `true` adds an item, `false` deletes it.
+type Group = (Scope, Vec<(bool, TableEntry)>);
+
+impl Table {
+    /// Skips what belongs to a frontend or address that has already failed in this sync.
+    pub fn write(
+        &mut self,
+        kernel: &mut impl Kernel,
+        stages: RangeInclusive<Stage>,
+        report: &mut SyncReport,
+    ) {
+        let groups = self.begin(kernel, &stages, report);
+        self.commit(kernel, &groups, report);
+
+        if stages.contains(&Stage::Clear) {
+            if !self.stale_affinity.is_empty()
+                && report.check(Scope::Table, affinity::forget(kernel, &self.stale_affinity))
+            {
+                self.stale_affinity
+                    .retain(|(frontend, _)| self.pending.contains_key(frontend));
+            }
+            if self.pending.is_empty() {
+                // Walking a map costs its capacity, and a cold start leaves that large.
+                self.pending = HashMap::default();
+            }
+        }
+    }
+
+    /// Removes the foreign elements, and returns what there is to write.
+    fn begin(
+        &mut self,
+        kernel: &mut impl Kernel,
+        stages: &RangeInclusive<Stage>,
+        report: &mut SyncReport,
+    ) -> Vec<Group> {
+        if !self.foreign.is_empty() {
+            let foreign: Vec<_> = self.foreign.drain(..).map(Change::Delete).collect();
+            report.check(Scope::Table, kernel.commit(&foreign));
+        }
+        let mut groups: Vec<Group> = (self.pending.keys())
+            .filter(|frontend| !report.blocks(**frontend))
+            .map(|frontend| (Scope::Frontend(*frontend), self.changes(*frontend, stages)))
+            .filter(|(_, changes)| !changes.is_empty())
+            .collect();
+        for adding in [false, true] {
+            for shared in self.shared.pending(adding) {
+                let scope = match shared {
+                    SharedEntry::Owned(address)
+                    | SharedEntry::External(address)
+                    | SharedEntry::Sealed(address) => Scope::Address(address),
+                    SharedEntry::Hairpin(_) | SharedEntry::Draining(_) => Scope::Table,
+                };
+                // An address is taken from its previous server only when all its ports are ready.
+                // Its guard stays for as long as its route does.
+                let held_back = match shared {
+                    SharedEntry::Sealed(address) => adding && report.touches(address),
+                    SharedEntry::Owned(address) | SharedEntry::External(address) => {
+                        !adding && report.blocks_address(address)
+                    }
+                    SharedEntry::Hairpin(_) | SharedEntry::Draining(_) => false,
+                };
+                if stages.contains(&shared.stage(adding)) && !held_back {
+                    groups.push((scope, vec![(adding, TableEntry::Shared(shared))]));
+                }
+            }
+        }
+        groups
+    }
+
+    fn changes(&self, frontend: Socket, stages: &RangeInclusive<Stage>) -> Vec<(bool, TableEntry)> {
+        let (actual, wanted) = (
+            self.pending.get(&frontend).map_or(&[][..], Vec::as_slice),
+            self.entries(frontend),
+        );
+        let life = Life {
+            exists: !actual.is_empty(),
+            stays: !wanted.is_empty(),
+        };
+        let mut changes = Vec::new();
+        for (adding, these, others) in [(false, actual, wanted), (true, wanted, actual)] {
+            let mut others = others.iter().peekable();
+            for entry in these {
+                while others.next_if(|other| *other < entry).is_some() {}
+                if others.peek() != Some(&entry) && stages.contains(&entry.stage(adding, life)) {
+                    changes.push((adding, TableEntry::Entry(frontend, *entry)));
+                }
+            }
+        }
+        changes
+    }
+
+    /// A transaction that fails is halved, so that one bad frontend holds up no other.
+    fn commit(&mut self, kernel: &mut impl Kernel, groups: &[Group], report: &mut SyncReport) {
+        match kernel.commit(&transaction(groups)) {
+            Ok(()) => groups.iter().for_each(|group| self.record(group)),
+            Err(_) if groups.len() > 1 && report.may_split() => {
+                let (left, right) = groups.split_at(groups.len() / 2);
+                self.commit(kernel, left, report);
+                self.commit(kernel, right, report);
+            }
+            Err(error) => report.fail_all(groups.iter().map(|(scope, _)| *scope), error),
+        }
+    }
+
+    fn record(&mut self, (scope, changes): &Group) {
+        let (mut added, mut deleted) = (Vec::new(), Vec::new());
+        for (adding, item) in changes {
+            match item {
+                TableEntry::Shared(shared) => self.shared.set_present(*shared, *adding),
+                TableEntry::Entry(_, entry) if *adding => added.push(*entry),
+                TableEntry::Entry(_, entry) => deleted.push(*entry),
+            }
+        }
+        if let Scope::Frontend(frontend) = scope
+            && let Some(mut actual) = self.pending.remove(frontend)
+        {
+            actual.retain(|entry| deleted.binary_search(entry).is_err());
+            actual.append(&mut added);
+            actual.sort();
+            if actual != self.entries(*frontend) {
+                self.pending.insert(*frontend, actual);
+            }
+        }
+    }
+}
+
+fn transaction(groups: &[Group]) -> Vec<Change> {
+    let mut changes: Vec<_> = (groups.iter().flat_map(|(_, changes)| changes))
+        .map(|(adding, item)| {
+            if *adding {
+                Change::Add(item.element())
+            } else {
+                Change::Delete(item.element())
+            }
+        })
+        .collect();
+    // Deletions first, since a map's key or a range may be added again.
+    changes.sort_by(|a, b| (a.is_add(), &a.element().set).cmp(&(b.is_add(), &b.element().set)));
+    changes
+}
