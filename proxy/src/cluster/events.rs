@@ -271,6 +271,8 @@ mod tests {
         two.report(&service(Origin::Api, "web", "1"), &warnings("x"));
         let first = answer(&mut server, 409).await;
         assert_eq!(answer(&mut server, 409).await, first);
+        // The nodes that still run an earlier release must agree too.
+        assert_eq!(first.0, "web.c90da989925313fa");
         one.report(&service(Origin::Api, "web", "2"), &warnings("x"));
         assert_ne!(answer(&mut server, 409).await.0, first.0);
     }
