@@ -187,7 +187,9 @@ async fn create(client: &kube::Client, key: &ServiceKey, event: &Event) -> bool 
 
 fn event(key: &ServiceKey, object: &Reported, warning: &Warning, reporter: &str) -> Event {
     let reason = format!("{:?}", warning.reason);
-    let digest = fnv1a(&[&object.uid, &reason, &warning.message]);
+    // Every build must agree on an Event's name, which std's hashers do not promise.
+    let identity = format!("{}\0{reason}\0{}\0", object.uid, warning.message);
+    let digest = const_fnv1a_hash::fnv1a_hash_str_64(&identity);
     let stem = key.name[..key.name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
     let now = Time(jiff::Timestamp::now());
     Event {
@@ -217,14 +219,6 @@ fn event(key: &ServiceKey, object: &Reported, warning: &Warning, reporter: &str)
         last_timestamp: Some(now),
         ..Event::default()
     }
-}
-
-/// Every build must agree on an Event's name, which std's hashers do not promise.
-fn fnv1a(parts: &[&str]) -> u64 {
-    let bytes = parts.iter().flat_map(|part| part.bytes().chain([0]));
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    })
 }
 
 #[cfg(test)]
