@@ -2,31 +2,25 @@
 
 use std::{collections::HashMap, io, net::SocketAddr};
 
-use netlink_packet_core::{
-    DefaultNla, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload, Nla, NlaBuffer,
-};
-use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-    conntrack::{
-        ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status,
-        Tuple,
-    },
+use netlink_packet_core::{NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP, Nla, NlasIterator, Parseable};
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status, Tuple,
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
-use portway_nft::wire;
+use nix::libc;
 
+use super::nfnetlink::Request;
 use crate::model::{Family, Protocol, Socket};
 
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c.
+const GET: i32 = 1;
+const DELETE: i32 = 2;
 const CTA_ID: u16 = 12;
 const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
 const FILTER_ORIGINAL_FLAGS: u16 = 1;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 const TCP_ESTABLISHED: u8 = 3;
-/// Two attribute headers and the flags.
-const FILTER_LENGTH: usize = 12;
 
 /// How many translated flows are open, by where they were sent and who answers them.
 pub type OpenFlows = HashMap<Socket, HashMap<SocketAddr, u64>>;
@@ -76,13 +70,10 @@ fn list(
         &FILTER_BY_PROTOCOL.to_ne_bytes(),
     ]
     .concat();
-    let list = ConntrackMessage::Get(vec![
-        ConntrackAttribute::CtaTupleOrig(vec![Tuple::Proto(vec![ProtoTuple::Protocol(
-            protocol.number().into(),
-        )])]),
-        ConntrackAttribute::Other(DefaultNla::new(CTA_FILTER, filter)),
-    ]);
-    exchange(socket, family, NLM_F_DUMP, list, visit)
+    let protocol = Tuple::Proto(vec![ProtoTuple::Protocol(protocol.number().into())]);
+    let tuple = ConntrackAttribute::CtaTupleOrig(vec![protocol]);
+    let list = request(GET, family, &[tuple]).bytes(CTA_FILTER | NLA_F_NESTED, &filter);
+    exchange(socket, &list, NLM_F_DUMP, visit)
 }
 
 /// One entry. With its id, a newer flow that has the same addresses is not taken for it.
@@ -104,23 +95,23 @@ impl Flow {
     pub fn has_been_answered(&self, socket: &netlink_sys::Socket) -> io::Result<bool> {
         let mut answered = false;
         let visit = |entry: Vec<_>| answered = is_answered(&entry);
-        self.request(socket, ConntrackMessage::Get, visit)?;
+        self.request(socket, GET, visit)?;
         Ok(answered)
     }
 
     /// Returns whether it was still there.
     pub fn delete(&self, socket: &netlink_sys::Socket) -> io::Result<bool> {
-        self.request(socket, ConntrackMessage::Delete, drop)
+        self.request(socket, DELETE, drop)
     }
 
     fn request(
         &self,
         socket: &netlink_sys::Socket,
-        verb: fn(Vec<ConntrackAttribute>) -> ConntrackMessage,
+        command: i32,
         visit: impl FnMut(Vec<ConntrackAttribute>),
     ) -> io::Result<bool> {
-        let request = verb(self.identity.clone());
-        match exchange(socket, self.frontend.family(), NLM_F_ACK, request, visit) {
+        let request = request(command, self.frontend.family(), &self.identity);
+        match exchange(socket, &request, NLM_F_ACK, visit) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
             result => result.map(|()| true),
         }
@@ -194,72 +185,45 @@ fn flow(entry: &[ConntrackAttribute]) -> Option<(Socket, SocketAddr)> {
     ))
 }
 
-fn encode(family: Family, flags: u16, request: ConntrackMessage) -> Vec<u8> {
-    let family = if family == Family::V4 {
-        NetfilterProtoFamily::IPv4
-    } else {
-        NetfilterProtoFamily::IPv6
+fn request(command: i32, family: Family, attributes: &[ConntrackAttribute]) -> Request {
+    let family = match family {
+        Family::V4 => libc::NFPROTO_IPV4,
+        Family::V6 => libc::NFPROTO_IPV6,
     };
-    let mut header = NetlinkHeader::default();
-    header.flags = NLM_F_REQUEST | flags;
-    let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request);
-    let mut request = NetlinkMessage::new(header, request.into());
-    request.finalize();
-    let mut buffer = vec![0; request.buffer_len()];
-    request.serialize(&mut buffer);
-    if flags == NLM_F_DUMP {
-        // The kernel insists on this flag, which the codec drops from attributes it does not know.
-        let filter = buffer.len() - FILTER_LENGTH;
-        NlaBuffer::new(&mut buffer[filter..]).set_nested_flag();
-    }
-    buffer
+    let empty = Request::new(libc::NFNL_SUBSYS_CTNETLINK, command, family);
+    attributes.iter().fold(empty, |request, attribute| {
+        let mut value = vec![0; attribute.value_len()];
+        attribute.emit_value(&mut value);
+        let flags = if attribute.is_nested() {
+            NLA_F_NESTED
+        } else {
+            0
+        };
+        request.bytes(attribute.kind() | flags, &value)
+    })
 }
 
 fn exchange(
     socket: &netlink_sys::Socket,
-    family: Family,
+    request: &Request,
     flags: u16,
-    request: ConntrackMessage,
     mut visit: impl FnMut(Vec<ConntrackAttribute>),
 ) -> io::Result<()> {
-    let mut buffer = encode(family, flags, request);
-    socket.send(&buffer, 0)?;
-
-    buffer.reserve(32 << 10);
-    loop {
-        buffer.clear();
-        socket.recv(&mut buffer, 0)?;
-        if let Some(outcome) = decode(&buffer, &mut visit) {
-            return outcome;
-        }
-    }
+    // An entry that the codec cannot read is skipped, not allowed to hide the others.
+    let visit = |entry: &[u8]| decode(entry).into_iter().for_each(&mut visit);
+    request.exchange(socket, flags, visit).map(drop)
 }
 
-/// Returns the request's outcome, if this datagram ends its answer.
-fn decode(
-    datagram: &[u8],
-    mut visit: impl FnMut(Vec<ConntrackAttribute>),
-) -> Option<io::Result<()>> {
-    for message in wire::messages(datagram) {
-        // An entry that the codec cannot read is skipped, not allowed to hide the others.
-        let message = NetlinkMessage::<NetfilterMessage>::deserialize(message.into_inner());
-        match message.map(|it| it.payload) {
-            Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
-                return Some(Err(error.to_io()));
-            }
-            Ok(NetlinkPayload::Done(_) | NetlinkPayload::Error(_)) => return Some(Ok(())),
-            Ok(NetlinkPayload::InnerMessage(NetfilterMessage {
-                inner: NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)),
-                ..
-            })) => visit(entry),
-            _ => {}
-        }
-    }
-    None
+fn decode(entry: &[u8]) -> Option<Vec<ConntrackAttribute>> {
+    NlasIterator::new(entry)
+        .map(|attribute| ConntrackAttribute::parse(&attribute.ok()?).ok())
+        .collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use netlink_packet_core::Emitable;
+
     use super::*;
 
     #[test]
@@ -278,19 +242,16 @@ mod tests {
                 ]),
             ]
         };
-        let entry = ConntrackMessage::New(vec![
+        let entry: &[_] = &[
             ConntrackAttribute::CtaTupleOrig(tuple([10, 96, 0, 10])),
             ConntrackAttribute::CtaTupleReply(tuple([10, 244, 0, 2])),
             ConntrackAttribute::CtaStatus(Status::SeenReply),
             ConntrackAttribute::CtaProtoInfo(vec![ProtoInfo::TCP(vec![ProtoInfoTCP::State(3)])]),
-        ]);
-        let whole = encode(Family::V4, 0, entry);
-        let flows = |datagram: &[u8]| {
-            let mut flows = Vec::new();
-            decode(datagram, |entry| flows.extend(flow(&entry)));
-            flows
-        };
-        assert_eq!(flows(&whole)[0].1, ([10, 244, 0, 2], 53).into());
+        ];
+        let mut whole = vec![0; entry.buffer_len()];
+        entry.emit(&mut whole);
+        let read = |bytes: &[u8]| flow(&decode(bytes)?);
+        assert_eq!(read(&whole).unwrap().1, ([10, 244, 0, 2], 53).into());
 
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..20_000 {
@@ -298,7 +259,7 @@ mod tests {
             for _ in 0..rng.usize(1..4) {
                 damaged[rng.usize(..whole.len())] = rng.u8(..) >> rng.u8(..8);
             }
-            assert!(flows(&damaged).len() <= 1);
+            read(&damaged);
         }
     }
 }
