@@ -4,9 +4,10 @@ use std::io;
 
 use serde::Deserialize;
 
-use super::{Check, Finding, program::run};
+use super::{Check, Finding};
 use crate::{
     model::DataPath,
+    node::host::program::output_of,
     node::{
         host::firewall::{Needs, Opening},
         kernel::TABLE,
@@ -58,7 +59,8 @@ async fn nftables() -> io::Result<Vec<Chain>> {
     struct Item {
         chain: Option<Chain>,
     }
-    let listing: Listing = serde_json::from_str(&run("nft", &["-j", "list", "chains"]).await?)?;
+    let listing: Listing =
+        serde_json::from_str(&output_of("nft", &["-j", "list", "chains"]).await?)?;
     let mut chains: Vec<_> = (listing.nftables.into_iter().filter_map(|it| it.chain))
         .filter(|it| matches!(it.hook.as_deref(), Some("input" | "forward")))
         .filter(|it| ["ip", "ip6", "inet"].contains(&&*it.family) && it.table != TABLE)
@@ -72,7 +74,7 @@ async fn nftables() -> io::Result<Vec<Chain>> {
             name,
             ..
         } = &*chain;
-        let text = run("nft", &["-s", "-t", "list", "chain", family, table, name]).await?;
+        let text = output_of("nft", &["-s", "-t", "list", "chain", family, table, name]).await?;
         let lines = text.lines().filter_map(|line| line.strip_prefix("\t\t"));
         chain.rules = (lines.filter(|it| !it.starts_with("type ")).map(Into::into)).collect();
         // iptables refuses to work on a table that holds a rule written by nft.
@@ -99,7 +101,7 @@ async fn legacy(family: &str, program: &'static str) -> io::Result<Vec<Chain>> {
     Ok(parse_legacy(
         family,
         program,
-        &run(program, &["-w", "-S"]).await?,
+        &output_of(program, &["-w", "-S"]).await?,
     ))
 }
 

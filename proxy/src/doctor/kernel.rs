@@ -2,11 +2,12 @@
 
 use portway_ipvs::{Client, Error};
 
-use super::{Check, Finding, program::run, version};
+use super::{Check, Finding, version};
 use crate::{
     admin::inspect::ProxyView,
     config::{Config, Mode},
     model::DataPath,
+    node::host::program::output_of,
 };
 
 const CAP_NET_ADMIN: u64 = 1 << 12;
@@ -43,7 +44,10 @@ pub(super) fn capabilities() -> Finding {
 
 pub(super) async fn nft() -> Finding {
     let (check, remedy) = (Check("nft"), "install nftables 1.0.6 or later");
-    match run("nft", &["--version"]).await.map(|it| version(&it)) {
+    match output_of("nft", &["--version"])
+        .await
+        .map(|it| version(&it))
+    {
         Err(error) => check.fail(format!("cannot run nft: {error}"), remedy),
         Ok(None) => check.fail("nft does not tell its version", remedy),
         Ok(Some(found @ [a, b, c])) if found < OLDEST_NFT => {
@@ -90,7 +94,7 @@ async fn try_rules(features: &[(&str, &str, &str)]) -> std::io::Result<String> {
         "table inet portway_check {{ {} }}",
         String::from_iter(chains)
     );
-    run("nft", &["--check", &script]).await
+    output_of("nft", &["--check", &script]).await
 }
 
 pub(super) async fn data_path(config: &Config, running: Option<&ProxyView>) -> (DataPath, Finding) {

@@ -4,7 +4,6 @@ mod api;
 mod firewall;
 mod kernel;
 mod kube_proxy;
-mod program;
 mod sysctls;
 
 use serde::Serialize;

@@ -5,6 +5,7 @@ mod data_path;
 pub(crate) mod firewall;
 mod ipvs;
 mod ports;
+pub(crate) mod program;
 mod sysctls;
 
 use std::path::Path;

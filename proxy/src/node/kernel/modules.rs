@@ -4,10 +4,10 @@
 //! on network namespaces, and a namespace that is being destroyed holds that one while it waits for
 //! IPVS's. If a pod ends at that moment, IPVS and all new pods hang until the node is rebooted.
 
-use std::path::Path;
+use std::{io, path::Path, time::Duration};
 
 use portway_ipvs::{Client, Error, Scheduler};
-use tokio::process::Command;
+use portway_nft::process;
 
 const HAZARDOUS: [&str; 2] = ["lblc", "lblcr"];
 
@@ -41,15 +41,12 @@ async fn load(scheduler: &str) -> bool {
 
 /// Best effort: the caller finds out whether the module is there by using it.
 pub(crate) async fn load_module(name: &str) {
-    let output = Command::new("modprobe")
-        .args(["--", name])
-        .kill_on_drop(true)
-        .output();
-    let failure = match tokio::time::timeout(std::time::Duration::from_secs(30), output).await {
-        Ok(Ok(output)) if output.status.success() => return,
-        Ok(Ok(output)) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-        Ok(Err(error)) => format!("cannot run modprobe: {error}"),
-        Err(_) => "modprobe timed out".into(),
+    let timeout = Duration::from_secs(30);
+    let failure = match process::run("modprobe", &["--", name], &[], timeout).await {
+        Ok(output) if output.status.success() => return,
+        Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => "modprobe timed out".into(),
+        Err(error) => format!("cannot run modprobe: {error}"),
     };
     tracing::warn!(error = failure, "cannot load the kernel module {name}");
 }

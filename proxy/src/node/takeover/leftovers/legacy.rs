@@ -1,9 +1,9 @@
 //! kube-proxy's chains in legacy iptables, which only its own programs can edit.
 
-use std::{fmt, process::Stdio, time::Duration};
+use std::{fmt, io, time::Duration};
 
-use anyhow::{Context, ensure};
-use tokio::{io::AsyncWriteExt, process::Command};
+use anyhow::{Context, bail, ensure};
+use portway_nft::process;
 use tracing::warn;
 
 use super::chains::{Jump, Removal, TABLES};
@@ -89,19 +89,10 @@ fn script(table: &str, removal: &Removal) -> String {
 }
 
 async fn run(program: String, arguments: &[&str], input: &[u8]) -> anyhow::Result<String> {
-    let mut child = Command::new(&program)
-        .args(arguments)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()
-        .with_context(|| format!("cannot run {program}"))?;
-    let mut stdin = child.stdin.take().context("no standard input")?;
-    let feed = async move { stdin.write_all(input).await };
-    let finished = async { tokio::join!(feed, child.wait_with_output()).1 };
-    let output = (tokio::time::timeout(TIMEOUT, finished).await)
-        .with_context(|| format!("{program} hangs"))??;
+    let output = match process::run(&program, arguments, input, TIMEOUT).await {
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => bail!("{program} hangs: {error}"),
+        output => output.with_context(|| format!("cannot run {program}"))?,
+    };
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(
         output.status.success(),
