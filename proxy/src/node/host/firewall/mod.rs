@@ -1,22 +1,15 @@
 //! What a host firewall must accept, since an accept in our table cannot overrule its drop.
 
+mod chains;
+
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use nix::libc;
-use portway_nft::wire::{find, text};
 
-use crate::{
-    model::DataPath,
-    node::kernel::{TABLE, nfnetlink::Request},
-};
-
-// From linux/netfilter/nf_tables.h.
-const CHAIN_TABLE: u16 = 1;
-const CHAIN_NAME: u16 = 3;
-const CHAIN_HOOK: u16 = 4;
-const CHAIN_POLICY: u16 = 5;
-const HOOK_NUMBER: u16 = 1;
+#[cfg(test)]
+pub(crate) use self::chains::parse_legacy;
+pub(crate) use self::chains::{FirewallChain, read_legacy, read_nftables};
+use crate::model::DataPath;
 
 /// What a firewall must let through on this node.
 pub struct Needs {
@@ -76,40 +69,28 @@ impl Needs {
     /// Names the chains whose policy is drop. `portway doctor` also reads their rules, which takes
     /// `nft`; this only blocks while the kernel lists every chain.
     pub fn warn_of_firewalls(&self) {
-        let families = [
-            (libc::NFPROTO_INET, "inet"),
-            (libc::NFPROTO_IPV4, "ip"),
-            (libc::NFPROTO_IPV6, "ip6"),
-        ];
-        for (number, family) in families {
-            let chains = Request::nftables(libc::NFT_MSG_GETCHAIN, number).dump(dropping);
-            for (is_input, chain) in chains.unwrap_or_default() {
-                let openings = self.openings(family, is_input).into_iter();
-                let rules = Vec::from_iter(openings.map(|it| format!("`{} accept`", it.nft)));
-                let addresses = match is_input && self.path == DataPath::Ipvs {
+        for family in chains::FAMILIES {
+            let chains = chains::list(family).unwrap_or_default();
+            for chain in chains.iter().filter(|chain| chain.drops_by_default) {
+                let FirewallChain {
+                    family,
+                    table,
+                    name,
+                    is_input,
+                    ..
+                } = chain;
+                let openings = self.openings(family, *is_input).into_iter();
+                let rules =
+                    Vec::from_iter(openings.map(|opening| format!("`{} accept`", opening.nft)));
+                let addresses = match *is_input && self.path == DataPath::Ipvs {
                     true => ", and one for the Service, external and load balancer addresses",
                     false => "",
                 };
                 tracing::warn!(
-                    "the chain {family} {chain} drops by default; unless it already accepts Service traffic, it needs {}{addresses}. portway doctor says which it lacks",
+                    "the chain {family} {table} {name} drops by default; unless it already accepts Service traffic, it needs {}{addresses}. portway doctor says which it lacks",
                     rules.join(", ")
                 );
             }
         }
     }
-}
-
-/// For another program's input or forward chain whose policy is drop: whether it is the first, and
-/// its table's and its own name.
-fn dropping(chain: &[u8]) -> Option<(bool, String)> {
-    let number = |bytes, kind| Some(i32::from_be_bytes(*find(bytes, kind)?.first_chunk()?));
-    let table = text(find(chain, CHAIN_TABLE)?);
-    (number(chain, CHAIN_POLICY)? == libc::NF_DROP && table != TABLE).then_some(())?;
-    let is_input = match number(find(chain, CHAIN_HOOK)?, HOOK_NUMBER)? {
-        libc::NF_INET_LOCAL_IN => true,
-        libc::NF_INET_FORWARD => false,
-        _ => return None,
-    };
-    let name = text(find(chain, CHAIN_NAME)?);
-    Some((is_input, format!("{table} {name}")))
 }
