@@ -1,6 +1,6 @@
 //! One attempt at one target, on a connection of its own so that no pool hides a dead backend.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, pin::pin, time::Duration};
 
 use futures::FutureExt;
 use socket2::SockRef;
@@ -73,4 +73,14 @@ async fn connect(address: SocketAddr, speaks_first: bool) -> Outcome<TcpStream> 
         options.set_tcp_quickack(false)?;
     }
     Ok(socket.connect(address).await?)
+}
+
+/// Runs a connection for as long as a call needs it. If it breaks, the call says so.
+pub async fn drive<T>(connection: impl Future, call: impl Future<Output = T>) -> T {
+    let mut call = pin!(call);
+    tokio::select! {
+        result = &mut call => return result,
+        _ = connection => {}
+    }
+    call.await
 }

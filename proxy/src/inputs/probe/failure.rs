@@ -50,6 +50,12 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
+        Self::from(&error)
+    }
+}
+
+impl From<&io::Error> for Failure {
+    fn from(error: &io::Error) -> Self {
         if let Some(tls) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
             return Cause::Tls.because(match tls {
                 rustls::Error::InvalidCertificate(_) => {

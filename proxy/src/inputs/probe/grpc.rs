@@ -1,6 +1,6 @@
 //! gRPC probes.
 
-use std::{net::SocketAddr, pin::pin};
+use std::net::SocketAddr;
 
 use bytes::{BufMut, Bytes};
 use http::{HeaderMap, Request, Response, header};
@@ -13,7 +13,7 @@ use tonic_health::pb::{
 };
 
 use super::{
-    check::{MAX_REPLY, Stream, USER_AGENT},
+    check::{MAX_REPLY, Stream, USER_AGENT, drive},
     failure::{Cause, Outcome},
 };
 use crate::model::Tls;
@@ -85,14 +85,4 @@ async fn serving(response: Response<Incoming>) -> Outcome {
         ServingStatus::Serving => Ok(()),
         other => Err(Cause::Reply.because(format!("gRPC health {}", other.as_str_name()))),
     }
-}
-
-/// Runs a connection for as long as a call needs it. If it breaks, the call says so.
-async fn drive<T>(connection: impl Future, call: impl Future<Output = T>) -> T {
-    let mut call = pin!(call);
-    tokio::select! {
-        result = &mut call => return result,
-        _ = connection => {}
-    }
-    call.await
 }
