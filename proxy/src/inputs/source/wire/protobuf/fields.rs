@@ -43,7 +43,6 @@ impl<'a> Fields<'a> {
     }
 
     /// As [`Self::take`], for a message that must be whole.
-    #[inline(always)]
     pub fn next(&mut self) -> Result<Option<(u64, Payload<'a>)>, Error> {
         match self.take() {
             None if !self.0.is_empty() => Err(Error::custom("malformed protobuf")),
@@ -73,17 +72,7 @@ impl<'a> Fields<'a> {
         Some(length)
     }
 
-    /// Nearly every tag and length is one byte, and a build for size would make a call for each.
-    #[inline(always)]
     fn varint(&mut self) -> Option<u64> {
-        if let [byte @ 0..0x80, rest @ ..] = self.0 {
-            self.0 = rest;
-            return Some(u64::from(*byte));
-        }
-        self.long_varint()
-    }
-
-    fn long_varint(&mut self) -> Option<u64> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
             let byte = self.0.split_off_first()?;

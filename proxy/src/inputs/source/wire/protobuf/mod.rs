@@ -2,6 +2,8 @@
 
 mod fields;
 pub mod schema;
+#[cfg(test)]
+mod tests;
 
 use serde::{
     Deserialize, Deserializer,

@@ -1,6 +1,7 @@
 //! The protobuf numbers of the fields that the wire types read, under their JSON names.
 //!
-//! A field that is missing here is silently absent from lists, so a test compares the two formats.
+//! A field that is missing here is silently absent from lists, so a test compares these with
+//! the fields that the wire types have.
 
 use self::Type::{Flag, IntOrText, List, Map, Message, Number, Text, Time};
 
