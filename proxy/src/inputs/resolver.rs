@@ -17,8 +17,9 @@ use tokio::{
     sync::{Semaphore, mpsc::UnboundedSender},
     task::{AbortHandle, spawn_blocking},
 };
+use tracing::{Instrument, debug_span};
 
-use crate::model::Name;
+use crate::{model::Name, support::Backoff};
 
 const MIN_TTL: Duration = Duration::from_secs(1);
 const MAX_TTL: Duration = Duration::from_secs(300);
@@ -46,7 +47,8 @@ impl Resolver {
     pub fn start(&mut self, name: Name) {
         self.tasks.entry(name).or_insert_with_key(|name| {
             let task = follow(name.clone(), self.results.clone(), self.in_flight.clone());
-            tokio::spawn(task).abort_handle()
+            let span = debug_span!(parent: None, "lookup", %name);
+            tokio::spawn(task.instrument(span)).abort_handle()
         });
     }
 
@@ -70,29 +72,30 @@ async fn follow(
     in_flight: Arc<Semaphore>,
 ) {
     let mut known = Vec::new();
-    let mut failures = 0;
+    let (mut failing, mut backoff) = (false, Backoff::new(MIN_TTL, RECHECK));
     loop {
         let permit = in_flight.acquire().await;
         let answer = Box::pin(look_up(&name)).await;
         drop(permit);
         let pause = match answer {
             Ok(Answer { addresses, ttl }) => {
-                if addresses != known || failures > 0 {
+                if addresses != known || failing {
                     tracing::info!(%name, ?addresses, "resolved a backend's name");
                 }
                 if addresses != known && results.send((name.clone(), addresses.clone())).is_err() {
                     return;
                 }
-                (known, failures) = (addresses, 0);
+                (known, failing) = (addresses, false);
+                backoff.reset();
                 ttl
             }
             Err(error) => {
-                if failures == 0 {
+                if !failing {
                     let error = format!("{error:#}");
                     tracing::warn!(%name, error, keeping = ?known, "cannot resolve a backend's name");
                 }
-                failures = (failures + 1).min(8);
-                (MIN_TTL * (1 << (failures - 1))).min(RECHECK)
+                failing = true;
+                backoff.advance()
             }
         };
         tokio::time::sleep(pause.mul_f64(1.0 + 0.1 * fastrand::f64())).await;

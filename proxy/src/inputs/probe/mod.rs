@@ -16,6 +16,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use prometheus_client::registry::Registry;
 use tokio::{sync::mpsc::UnboundedSender, task::AbortHandle};
+use tracing::{Instrument, debug_span};
 
 use crate::model::{ProbeTarget, Verdict};
 
@@ -53,7 +54,10 @@ impl Prober {
     /// Probes at once, and that one result is the first verdict. Needs a Tokio runtime.
     pub fn start(&mut self, target: ProbeTarget) {
         self.tasks.entry(target).or_insert_with_key(|target| {
-            tokio::spawn(watch::run(target.clone(), self.shared.clone())).abort_handle()
+            let (backend, kind) = (target.address, target.probe.kind.name());
+            let span = debug_span!(parent: None, "probe", %backend, kind);
+            let task = watch::run(target.clone(), self.shared.clone());
+            tokio::spawn(task.instrument(span)).abort_handle()
         });
     }
 

@@ -10,6 +10,7 @@ mod watch;
 
 use futures::FutureExt;
 use tokio::sync::mpsc::Sender;
+use tracing::{Instrument, debug_span};
 
 use self::{
     item::{NODES, SERVICES, SLICES},
@@ -28,7 +29,7 @@ impl Api {
     pub async fn watch(&self, kinds: &[Kind], updates: Sender<Update>) {
         let watches = kinds.iter().map(|&kind| {
             let watch = Watch::new(self, kind, updates.clone());
-            match kind {
+            let task = match kind {
                 Kind::Service => watch.run::<wire::Service>(SERVICES).boxed(),
                 Kind::EndpointSlice => watch.run::<wire::Slice>(SLICES).boxed(),
                 Kind::Node => watch.run::<wire::Node>(NODES).boxed(),
@@ -36,7 +37,8 @@ impl Api {
                 Kind::ServiceCidr => {
                     optional::run::<wire::ServiceCidr>(watch, SERVICE_CIDRS).boxed()
                 }
-            }
+            };
+            task.instrument(debug_span!(parent: None, "watch", %kind))
         });
         // Tasks of their own, so that kinds decode side by side; dropping the set ends them.
         let mut tasks = tokio::task::JoinSet::new();
