@@ -225,7 +225,7 @@ fn event(key: &ServiceKey, object: &Reported, warning: &Warning, reporter: &str)
 mod tests {
     use super::*;
     use crate::{
-        cluster::mock::Server,
+        cluster::mock::MockServer,
         model::{Kind, Reason},
     };
 
@@ -246,7 +246,7 @@ mod tests {
     }
 
     /// Answers the next Event with `code`, and returns its name and message.
-    async fn answer(server: &mut Server, code: u16) -> (String, String) {
+    async fn answer(server: &mut MockServer, code: u16) -> (String, String) {
         let call = server.expect(EVENTS).await;
         let text = |value: &serde_json::Value| value.as_str().unwrap().to_owned();
         let seen = (
@@ -259,7 +259,7 @@ mod tests {
 
     #[tokio::test]
     async fn nodes_agree_on_a_name_that_a_new_object_does_not_share() {
-        let mut server = Server::start().await;
+        let mut server = MockServer::start().await;
         let [one, two] = ["one", "two"].map(|node| Events::new(Some(server.api.client()), node));
         one.report(&service(Origin::Api, "web", "1"), &warnings("x"));
         two.report(&service(Origin::Api, "web", "1"), &warnings("x"));
@@ -273,7 +273,7 @@ mod tests {
 
     #[tokio::test]
     async fn only_new_and_current_warnings_are_published_and_failures_are_retried() {
-        let mut server = Server::start().await;
+        let mut server = MockServer::start().await;
         let events = Events::new(Some(server.api.client()), "node");
         let (web, gone) = (
             service(Origin::Api, "web", "1"),

@@ -13,7 +13,7 @@ use super::Api;
 
 type Chunk = Result<Frame<Bytes>, Infallible>;
 
-pub struct Server {
+pub struct MockServer {
     pub api: Api,
     calls: mpsc::UnboundedReceiver<Call>,
 }
@@ -27,14 +27,14 @@ pub struct Call {
 }
 
 /// A response that stays open until it is dropped.
-pub struct Stream(UnboundedSender<Chunk>);
+pub struct WatchStream(UnboundedSender<Chunk>);
 
 pub async fn within<T>(future: impl Future<Output = T>) -> T {
     let result = tokio::time::timeout(Duration::from_secs(30), future).await;
     result.expect("nothing happened in 30 s")
 }
 
-impl Server {
+impl MockServer {
     pub async fn start() -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -91,9 +91,9 @@ async fn forward(
 }
 
 impl Call {
-    pub fn open(self, status: u16) -> Stream {
+    pub fn open(self, status: u16) -> WatchStream {
         let _ = self.status.send(status);
-        Stream(self.chunks)
+        WatchStream(self.chunks)
     }
 
     pub fn fail(self, code: u16) {
@@ -107,7 +107,7 @@ impl Call {
     }
 }
 
-impl Stream {
+impl WatchStream {
     pub fn send(&self, line: Value) {
         let _ = self
             .0

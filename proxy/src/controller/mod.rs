@@ -18,7 +18,7 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-use self::{names::Claims, view::View};
+use self::{names::NameClaims, view::View};
 use crate::{
     cluster::{Api, Election, Events},
     config::Config,
@@ -57,7 +57,7 @@ pub async fn run(args: Args, config: Config) -> Result<()> {
     kinds.extend(args.clusterset_dns_address.map(|_| Kind::EndpointSlice));
     let view = Arc::new(RwLock::new(View::new(config.policy, &kinds)));
     let (sender, updates) = mpsc::channel(1024);
-    let (wanted, claims) = watch::channel(Claims::new());
+    let (wanted, claims) = watch::channel(NameClaims::new());
 
     let host = nix::unistd::gethostname()?;
     let host = host.to_string_lossy();
@@ -84,7 +84,7 @@ pub async fn run(args: Args, config: Config) -> Result<()> {
 async fn follow(
     mut updates: mpsc::Receiver<Update>,
     view: &RwLock<View>,
-    wanted: watch::Sender<Claims>,
+    wanted: watch::Sender<NameClaims>,
 ) {
     let mut batch = Vec::new();
     while updates.recv_many(&mut batch, usize::MAX).await > 0 {
@@ -107,7 +107,7 @@ async fn campaign(
     election: &mut Election,
     api: &Api,
     host: &str,
-    mut claims: watch::Receiver<Claims>,
+    mut claims: watch::Receiver<NameClaims>,
 ) {
     // A leader that had not read everything would remove names that are still wanted.
     if claims.changed().await.is_err() {
@@ -144,7 +144,7 @@ async fn serve_zone(address: Option<SocketAddr>, view: &RwLock<View>) -> Result<
     let Some(address) = address else {
         return pending().await;
     };
-    let server = dns::Server::bind(address);
+    let server = dns::DnsServer::bind(address);
     let server =
         server.with_context(|| format!("cannot listen on --clusterset-dns-address {address}"))?;
     tracing::info!(%address, "serving clusterset.local");

@@ -7,8 +7,8 @@ use std::{
 };
 
 use super::{
-    dns::{Entry, Zone},
-    names::{Claim, Claims},
+    dns::{Zone, ZoneEntry},
+    names::{NameClaim, NameClaims},
 };
 use crate::{
     desired::catalog::Catalog,
@@ -20,7 +20,7 @@ use crate::{
 
 pub struct View {
     catalog: Catalog,
-    unlisted: HashSet<Collection>,
+    unsynced: HashSet<Collection>,
     /// Those with a `dns-name`.
     named: BTreeSet<ServiceKey>,
     imports: BTreeSet<ServiceKey>,
@@ -30,7 +30,7 @@ impl View {
     pub fn new(policy: Policy, kinds: &[Kind]) -> Self {
         Self {
             catalog: Catalog::new(policy),
-            unlisted: kinds.iter().copied().map(Collection::Api).collect(),
+            unsynced: kinds.iter().copied().map(Collection::Api).collect(),
             named: BTreeSet::new(),
             imports: BTreeSet::new(),
         }
@@ -38,7 +38,7 @@ impl View {
 
     /// Until then, a name that is missing may only be unread.
     pub fn is_complete(&self) -> bool {
-        self.unlisted.is_empty()
+        self.unsynced.is_empty()
     }
 
     pub fn apply(&mut self, updates: impl IntoIterator<Item = Update>) {
@@ -49,7 +49,7 @@ impl View {
                 ..
             } = &update
             {
-                self.unlisted.remove(collection);
+                self.unsynced.remove(collection);
             }
             self.catalog.apply(update);
         }
@@ -62,7 +62,7 @@ impl View {
             if service
                 .annotations
                 .as_ref()
-                .is_some_and(|it| it.dns_name.is_some())
+                .is_some_and(|annotations| annotations.dns_name.is_some())
             {
                 self.named.insert(key.clone());
             }
@@ -72,20 +72,20 @@ impl View {
         }
     }
 
-    pub fn claims(&self) -> Claims {
+    pub fn claims(&self) -> NameClaims {
         let claim = |key| {
             let service = self.catalog.service(key)?;
             let mut addresses = self.vips(service);
             if addresses.is_empty() {
                 addresses = self.cluster_ips(service);
             }
-            Some(Claim {
+            Some(NameClaim {
                 name: service.annotations.as_ref()?.dns_name.clone()?,
                 service: service.clone(),
                 addresses,
             })
         };
-        let mut claims = Claims::new();
+        let mut claims = NameClaims::new();
         for claim in self.named.iter().filter_map(claim) {
             claims.entry(claim.parent()).or_default().push(claim);
         }
@@ -145,7 +145,7 @@ impl Zone for View {
             .is_some_and(|key| *key.namespace == *namespace)
     }
 
-    fn entry(&self, namespace: &str, name: &str) -> Option<Entry> {
+    fn entry(&self, namespace: &str, name: &str) -> Option<ZoneEntry> {
         let key = ObjectKey::new(Origin::Api, Kind::ServiceImport, namespace, name);
         let import = self.catalog.service(&key)?;
         let mut frontends = self.cluster_ips(import);
@@ -153,7 +153,7 @@ impl Zone for View {
             frontends = self.vips(import);
         }
         let slices: Vec<_> = self.catalog.slices(&key).collect();
-        Some(Entry::new(
+        Some(ZoneEntry::new(
             import,
             frontends,
             &slices,

@@ -27,7 +27,7 @@ const API: Check = Check("API server");
 const PERMISSIONS: Check = Check("permissions");
 const NODE: Check = Check("Node");
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// The first to serve EndpointSlices at `v1`.
 const OLDEST: [u32; 2] = [1, 21];
 
@@ -76,17 +76,21 @@ pub(super) async fn check(config: &Config) -> (Vec<Finding>, Vec<IpNet>) {
     let (permissions, node, ranges) = tokio::join!(
         permissions(&client),
         node(&client, &config.policy),
-        patiently(ranges.list(&everything))
+        with_timeout(ranges.list(&everything))
     );
     let findings = [
         vec![server],
         permissions.unwrap_or_else(|error| vec![PERMISSIONS.skip(format!("{error:#}"))]),
         vec![node.unwrap_or_else(|_| NODE.skip("cannot list Nodes"))],
     ];
-    let ranges = (ranges.into_iter().flatten().filter_map(|it| it.spec?.cidrs)).flatten();
+    let ranges = (ranges
+        .into_iter()
+        .flatten()
+        .filter_map(|range| range.spec?.cidrs))
+    .flatten();
     (
         findings.concat(),
-        ranges.filter_map(|it| it.parse().ok()).collect(),
+        ranges.filter_map(|range| range.parse().ok()).collect(),
     )
 }
 
@@ -98,10 +102,11 @@ async fn connect(config: &Config) -> Result<(Client, Finding), Finding> {
         }));
     }
     let api = Api::configure(config.kubeconfig.as_deref(), config.master.as_deref()).await;
-    let api = api.map_err(|it| API.fail(format!("{it:#}"), "correct --kubeconfig or --master"))?;
+    let api =
+        api.map_err(|error| API.fail(format!("{error:#}"), "correct --kubeconfig or --master"))?;
     let ((host, port), client) = (api.server(), api.client());
     let server = format!("{host} port {port}");
-    match patiently(client.apiserver_version()).await {
+    match with_timeout(client.apiserver_version()).await {
         Ok(info) => Ok((client, judge_version(&server, &info.git_version))),
         Err(error) => Err(API.fail(
             format!("cannot use {server}: {error:#}"),
@@ -110,9 +115,9 @@ async fn connect(config: &Config) -> Result<(Client, Finding), Finding> {
     }
 }
 
-async fn patiently<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    let answer = tokio::time::timeout(PATIENCE, request).await.ok();
-    let answer = answer.with_context(|| format!("no answer within {PATIENCE:?}"))?;
+async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(TIMEOUT, request).await.ok();
+    let answer = answer.with_context(|| format!("no answer within {TIMEOUT:?}"))?;
     answer.map_err(|error| anyhow::anyhow!(describe(&error)))
 }
 
@@ -145,8 +150,13 @@ async fn permissions(client: &Client) -> Result<Vec<Finding>> {
                 },
                 ..SelfSubjectAccessReview::default()
             };
-            let answer = patiently(reviews.create(&PostParams::default(), &review)).await?;
-            denied.extend(answer.status.is_none_or(|it| !it.allowed).then_some(*verb));
+            let answer = with_timeout(reviews.create(&PostParams::default(), &review)).await?;
+            denied.extend(
+                answer
+                    .status
+                    .is_none_or(|status| !status.allowed)
+                    .then_some(*verb),
+            );
         }
         let level = loss.map_or(Level::Fail, |_| Level::Warn);
         let loss = loss.unwrap_or("no Service is served");
@@ -165,15 +175,20 @@ async fn node(client: &Client, policy: &Policy) -> Result<Finding> {
     let name = &policy.node_name;
     // The proxy may list Nodes, but not get one.
     let named = ListParams::default().fields(&format!("metadata.name={name}"));
-    let nodes = patiently(kube::Api::<Node>::all(client.clone()).list(&named)).await?;
+    let nodes = with_timeout(kube::Api::<Node>::all(client.clone()).list(&named)).await?;
     let Some(node) = nodes.items.into_iter().next() else {
         return Ok(NODE.fail(
             format!("the cluster has no Node {name}, so no endpoint counts as local"),
             "set --hostname-override to this node's name in `kubectl get nodes`",
         ));
     };
-    let ranges = node.spec.and_then(|it| it.pod_cidrs).unwrap_or_default();
-    let mut ranges = ranges.iter().filter_map(|it| it.parse::<IpNet>().ok());
+    let ranges = node
+        .spec
+        .and_then(|spec| spec.pod_cidrs)
+        .unwrap_or_default();
+    let mut ranges = ranges
+        .iter()
+        .filter_map(|range| range.parse::<IpNet>().ok());
     let cidrs = &policy.cluster_cidrs;
     let stray = ranges.find(|range| !cidrs.iter().any(|cidr| cidr.contains(range)));
     Ok(match stray.filter(|_| policy.detect_local == DetectLocal::ClusterCidr) {

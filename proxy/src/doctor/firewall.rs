@@ -35,10 +35,10 @@ pub(super) async fn check(needs: &Needs, can_look: bool) -> Vec<Finding> {
 
 /// What a chain that turns traffic away lacks, if anything.
 fn judge(chain: &FirewallChain, needs: &Needs) -> Option<Finding> {
-    let rules: Vec<_> = chain.rules.iter().map(|it| spell_alike(it)).collect();
+    let rules: Vec<_> = chain.rules.iter().map(|rule| spell_alike(rule)).collect();
     let closing = rules.iter().position(|rule| {
         let mut words = rule.iter().map(String::as_str);
-        let verdict = words.find(|it| !["counter", "-j", "xt", "target"].contains(it));
+        let verdict = words.find(|word| !["counter", "-j", "xt", "target"].contains(word));
         matches!(verdict, Some("drop" | "reject"))
     });
     let how = match closing {
@@ -50,7 +50,7 @@ fn judge(chain: &FirewallChain, needs: &Needs) -> Option<Finding> {
     let mut missing = needs.openings(chain.family, is_input);
     for rule in &rules[..closing.unwrap_or(rules.len())] {
         if rule.iter().any(|word| word == "accept") {
-            missing.retain(|it| !it.words.iter().all(|word| rule.contains(word)));
+            missing.retain(|opening| !opening.words.iter().all(|word| rule.contains(word)));
         }
     }
     if missing.is_empty() {
@@ -93,7 +93,7 @@ fn judge(chain: &FirewallChain, needs: &Needs) -> Option<Finding> {
 
 /// A rule's words, so that nft's and iptables' spellings of the ones that matter here are the same.
 fn spell_alike(rule: &str) -> Vec<String> {
-    let words = rule.split([' ', ',', '"']).filter(|it| !it.is_empty());
+    let words = rule.split([' ', ',', '"']).filter(|word| !word.is_empty());
     let respell = |word: &str| match word.contains('/') {
         true => word.to_owned(),
         false => word.replace(':', "-").to_lowercase(),
@@ -112,7 +112,7 @@ mod tests {
             path: DataPath::Ipvs,
             node_ports: 30000..=32767,
             ranges: ["10.96.0.0/16", "fd00::/112"]
-                .map(|it| it.parse().unwrap())
+                .map(|range| range.parse().unwrap())
                 .into(),
         };
         let replies = "-A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\n";
@@ -131,7 +131,7 @@ mod tests {
             let chains = parse_legacy("ip", "iptables-legacy", &listing);
             let findings = chains.iter().filter_map(|chain| judge(chain, &needs));
             assert_eq!(
-                findings.flat_map(|it| it.commands).count(),
+                findings.flat_map(|finding| finding.commands).count(),
                 commands,
                 "{listing}"
             );

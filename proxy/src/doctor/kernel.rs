@@ -32,7 +32,7 @@ pub(super) fn capabilities() -> Finding {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     let check = Check("capabilities");
-    match effective.and_then(|it| u64::from_str_radix(it.trim(), 16).ok()) {
+    match effective.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()) {
         None => check.skip("cannot read /proc/self/status"),
         Some(bits) if bits & CAP_NET_ADMIN != 0 => check.ok("has NET_ADMIN"),
         Some(_) => check.fail(
@@ -46,7 +46,7 @@ pub(super) async fn nft() -> Finding {
     let (check, remedy) = (Check("nft"), "install nftables 1.0.6 or later");
     match output_of("nft", &["--version"])
         .await
-        .map(|it| version(&it))
+        .map(|text| version(&text))
     {
         Err(error) => check.fail(format!("cannot run nft: {error}"), remedy),
         Ok(None) => check.fail("nft does not tell its version", remedy),
@@ -59,7 +59,8 @@ pub(super) async fn nft() -> Finding {
 
 pub(super) async fn features(can_look: bool) -> Finding {
     let check = Check("kernel");
-    let release = nix::sys::utsname::uname().map(|it| it.release().to_string_lossy().into_owned());
+    let release =
+        nix::sys::utsname::uname().map(|system| system.release().to_string_lossy().into_owned());
     let release = release.unwrap_or_default();
     if can_look && let Err(error) = try_rules(&FEATURES).await {
         let mut missing = Vec::new();
@@ -71,7 +72,7 @@ pub(super) async fn features(can_look: bool) -> Finding {
         let remedy = "load the modules on the node, or use a kernel that has them";
         return (check.fail(message, remedy)).with([format!("modprobe -a {modules}")]);
     }
-    if version(&release).is_some_and(|it| it < OLDEST_LINUX) {
+    if version(&release).is_some_and(|found| found < OLDEST_LINUX) {
         return check.warn(
             format!("Linux {release} is older than 5.9, so source ranges, UDP clean-up and port reuse may not work"),
             "upgrade the kernel, unless its vendor has backported these",
@@ -103,7 +104,7 @@ pub(super) async fn data_path(config: &Config, running: Option<&ProxyView>) -> (
         Mode::Auto | Mode::Ipvs => Some(Client::connect().await.map(drop)),
     };
     let (path, finding) = judge_ipvs(config.mode, ipvs);
-    (running.map_or(path, |it| it.data_path), finding)
+    (running.map_or(path, |proxy| proxy.data_path), finding)
 }
 
 fn judge_ipvs(mode: Mode, ipvs: Option<Result<(), Error>>) -> (DataPath, Finding) {

@@ -30,7 +30,7 @@ pub(super) async fn check(config: &Config, path: DataPath) -> Finding {
         let excluded = found.excluded_cidrs().await;
         let excluded = excluded.as_ref().unwrap_or(&config.excluded_cidrs);
         let missing: Vec<_> = (config.policy.vip_ranges.iter())
-            .filter(|range| !excluded.iter().any(|it| it.contains(&range.cidr)))
+            .filter(|range| !excluded.iter().any(|wider| wider.contains(&range.cidr)))
             .map(|range| range.cidr.to_string())
             .collect();
         if !missing.is_empty() {

@@ -84,7 +84,9 @@ impl Finding {
 pub async fn examine(config: &Config, proxy: &Result<ProxyView, socket::Error>) -> Vec<Finding> {
     let running = proxy.as_ref().ok();
     let (capabilities, nft) = (kernel::capabilities(), kernel::nft().await);
-    let can_look = [&capabilities, &nft].iter().all(|it| it.level == Level::Ok);
+    let can_look = [&capabilities, &nft]
+        .iter()
+        .all(|finding| finding.level == Level::Ok);
     let ((path, ipvs), features, (cluster, mut ranges)) = tokio::join!(
         kernel::data_path(config, running),
         kernel::features(can_look),
@@ -93,17 +95,17 @@ pub async fn examine(config: &Config, proxy: &Result<ProxyView, socket::Error>) 
     let mut findings = vec![self::proxy(proxy), capabilities, nft, features, ipvs];
 
     let sysctls = Sysctls::under("/");
-    let node = sysctls::Node {
+    let node = sysctls::NodeSetup {
         config,
         path,
-        is_running: running.is_some_and(|it| it.started),
+        is_running: running.is_some_and(|proxy| proxy.started),
         has_pod_bridge: sysctls::has_pod_bridge(config).await,
     };
     findings.extend(sysctls::check(&sysctls, &node));
     findings.push(sysctls::conntrack(&sysctls));
     findings.push(sysctls::node_ports(&sysctls, &config.node_port_range));
 
-    ranges.extend(config.policy.vip_ranges.iter().map(|it| it.cidr));
+    ranges.extend(config.policy.vip_ranges.iter().map(|range| range.cidr));
     let needs = Needs {
         path,
         node_ports: config.node_port_range.clone(),
@@ -166,11 +168,14 @@ mod tests {
         type Spoil = fn(&mut ProxyView);
         let cases: [(Spoil, &str); 6] = [
             (|_| {}, "running and healthy"),
-            (|it| it.started = false, "waiting for kube-proxy"),
-            (|it| it.failure = Some("no room".into()), "fails (no room)"),
-            (|it| it.ready = false, "first full sync"),
-            (|it| it.healthy = false, "do not reach the kernel"),
-            (|it| it.api_data_age_seconds = Some(91), "for 91 s"),
+            (|view| view.started = false, "waiting for kube-proxy"),
+            (
+                |view| view.failure = Some("no room".into()),
+                "fails (no room)",
+            ),
+            (|view| view.ready = false, "first full sync"),
+            (|view| view.healthy = false, "do not reach the kernel"),
+            (|view| view.api_data_age_seconds = Some(91), "for 91 s"),
         ];
         for (index, (spoil, words)) in cases.into_iter().enumerate() {
             let mut view = ProxyView {

@@ -12,7 +12,7 @@ use crate::{
 const CHECK: Check = Check("sysctls");
 const CONNTRACK_WARNING_PERCENT: u64 = 80;
 
-pub(super) struct Node<'a> {
+pub(super) struct NodeSetup<'a> {
     pub config: &'a Config,
     pub path: DataPath,
     /// Before it has started, the settings that it makes itself prove nothing.
@@ -28,9 +28,9 @@ pub(super) async fn has_pod_bridge(config: &Config) -> bool {
         || find.await.unwrap_or(false)
 }
 
-pub(super) fn check(sysctls: &Sysctls, node: &Node<'_>) -> Vec<Finding> {
+pub(super) fn check(sysctls: &Sysctls, node: &NodeSetup<'_>) -> Vec<Finding> {
     let policy = &node.config.policy;
-    let has_ipv6 = (policy.cluster_cidrs.iter()).any(|it| it.addr().is_ipv6());
+    let has_ipv6 = (policy.cluster_cidrs.iter()).any(|range| range.addr().is_ipv6());
     let mut needs = Vec::new();
     let not_forwarded = "nothing is forwarded to backends";
     if node.is_running || policy.role == Role::Companion {
@@ -104,8 +104,8 @@ pub(super) fn node_ports(sysctls: &Sysctls, range: &RangeInclusive<u16>) -> Find
         return check.ok(format!("{ports} is clear of the ephemeral ports"));
     }
     let name = "net.ipv4.ip_local_reserved_ports";
-    let reserved = sysctls.text(name).filter(|it| !it.is_empty());
-    let reserved = reserved.map_or(ports.clone(), |it| format!("{it},{ports}"));
+    let reserved = sysctls.text(name).filter(|text| !text.is_empty());
+    let reserved = reserved.map_or(ports.clone(), |earlier| format!("{earlier},{ports}"));
     check
         .warn(
             format!("net.ipv4.ip_local_port_range overlaps the NodePorts {ports}, so some of the node's own connections may hang"),
@@ -133,7 +133,7 @@ mod tests {
     #[test]
     fn a_pod_bridge_without_br_netfilter_is_told_to_load_it() {
         let (_root, sysctls) = fake_kernel(&[]);
-        let node = Node {
+        let node = NodeSetup {
             config: &Config::load(&Default::default()).unwrap(),
             path: DataPath::Ipvs,
             is_running: false,

@@ -78,7 +78,7 @@ async fn follow(
         let answer = Box::pin(look_up(&name)).await;
         drop(permit);
         let pause = match answer {
-            Ok(Answer { addresses, ttl }) => {
+            Ok(Resolution { addresses, ttl }) => {
                 if addresses != known || failing {
                     tracing::info!(%name, ?addresses, "resolved a backend's name");
                 }
@@ -103,12 +103,12 @@ async fn follow(
 }
 
 #[derive(Debug)]
-struct Answer {
+struct Resolution {
     addresses: Vec<IpAddr>,
     ttl: Duration,
 }
 
-impl Answer {
+impl Resolution {
     fn of(lookups: &[Lookup], max_ttl: Duration) -> Result<Self> {
         let records = lookups.iter().flat_map(Lookup::answers);
         let addresses = records.filter_map(|record| record.data.ip_addr());
@@ -126,14 +126,14 @@ impl Answer {
 }
 
 /// Reads the system's configuration each time, since it changes under a long-lived process.
-async fn look_up(name: &str) -> Result<Answer> {
+async fn look_up(name: &str) -> Result<Resolution> {
     let name = rr::Name::from_ascii(name)?;
     // A name in the hosts file must not depend on a server for its other family.
     if let Ok(hosts) = spawn_blocking(Hosts::from_system).await? {
-        let listed = [RecordType::A, RecordType::AAAA]
+        let records = [RecordType::A, RecordType::AAAA]
             .map(|kind| hosts.lookup_static_host(&Query::query(name.clone(), kind)));
-        let listed: Vec<_> = listed.into_iter().flatten().collect();
-        if let Ok(answer) = Answer::of(&listed, RECHECK) {
+        let records: Vec<_> = records.into_iter().flatten().collect();
+        if let Ok(answer) = Resolution::of(&records, RECHECK) {
             return Ok(answer);
         }
     }
@@ -145,7 +145,7 @@ async fn look_up(name: &str) -> Result<Answer> {
 }
 
 /// A family without records is empty, but one that gets no answer fails the whole look-up.
-async fn ask(resolver: &TokioResolver, name: rr::Name) -> Result<Answer> {
+async fn ask(resolver: &TokioResolver, name: rr::Name) -> Result<Resolution> {
     let (v4, v6) = tokio::join!(
         resolver.lookup(name.clone(), RecordType::A),
         resolver.lookup(name, RecordType::AAAA)
@@ -157,7 +157,7 @@ async fn ask(resolver: &TokioResolver, name: rr::Name) -> Result<Answer> {
             result => lookups.push(result?),
         }
     }
-    Answer::of(&lookups, MAX_TTL)
+    Resolution::of(&lookups, MAX_TTL)
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use hickory_proto::{
     serialize::binary::{BinDecodable, BinEncodable, BinEncoder},
 };
 
-use super::zone::{Entry, Zone};
+use super::zone::{Zone, ZoneEntry};
 use crate::model::SlicePort;
 
 const TTL: u32 = 5;
@@ -131,7 +131,7 @@ fn records(labels: &[&str], zone: &impl Zone) -> Option<Vec<RData>> {
     }
 }
 
-fn service_records(below: &[&str], entry: &Entry, service: &[&str]) -> Option<Vec<RData>> {
+fn service_records(below: &[&str], entry: &ZoneEntry, service: &[&str]) -> Option<Vec<RData>> {
     let named = |port: &SlicePort, protocol: &str| {
         !port.name.is_empty() && port.protocol.to_string().eq_ignore_ascii_case(protocol)
     };
@@ -175,7 +175,11 @@ fn addresses(addresses: impl Iterator<Item = IpAddr>) -> Vec<RData> {
 }
 
 /// One SRV record for each distinct port and target.
-fn locations(entry: &Entry, service: &[&str], wanted: impl Fn(&SlicePort) -> bool) -> Vec<RData> {
+fn locations(
+    entry: &ZoneEntry,
+    service: &[&str],
+    wanted: impl Fn(&SlicePort) -> bool,
+) -> Vec<RData> {
     let mut targets = std::collections::BTreeSet::new();
     if !entry.addresses.is_empty() {
         let ports = entry.ports.iter().filter(|port| wanted(port));

@@ -7,5 +7,5 @@ mod tests;
 mod zone;
 
 pub use answer::reply;
-pub use server::Server;
-pub use zone::{Entry, Zone};
+pub use server::DnsServer;
+pub use zone::{Zone, ZoneEntry};

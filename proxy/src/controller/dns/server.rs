@@ -15,14 +15,14 @@ use super::answer::Transport;
 const MAX_CONNECTIONS: usize = 512;
 const MAX_REQUEST: usize = 4096;
 /// For a whole request and its reply, so that a slow client cannot hold a connection.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Server {
+pub struct DnsServer {
     udp: UdpSocket,
     tcp: TcpListener,
 }
 
-impl Server {
+impl DnsServer {
     /// An unspecified address means both families, where the host has them.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
         let tcp = crate::monitoring::http::server::bind(address)?;
@@ -66,7 +66,7 @@ async fn connections(listener: TcpListener, reply: &impl Fn(&[u8], Transport) ->
         tokio::select! {
             accepted = listener.accept(), if open.len() < MAX_CONNECTIONS => match accepted {
                 Ok((mut stream, _)) => open.push(async move {
-                    while let Ok(Ok(())) = timeout(PATIENCE, exchange(&mut stream, reply)).await {}
+                    while let Ok(Ok(())) = timeout(TIMEOUT, exchange(&mut stream, reply)).await {}
                 }),
                 // Out of descriptors, most likely; do not spin.
                 Err(_) => sleep(Duration::from_millis(100)).await,

@@ -8,18 +8,18 @@ use super::{answer::Transport, *};
 use crate::model::*;
 
 /// The zone holds one import, `shop/db`.
-impl Zone for Entry {
+impl Zone for ZoneEntry {
     fn has_namespace(&self, namespace: &str) -> bool {
         namespace == "shop"
     }
 
-    fn entry(&self, namespace: &str, name: &str) -> Option<Entry> {
+    fn entry(&self, namespace: &str, name: &str) -> Option<ZoneEntry> {
         ((namespace, name) == ("shop", "db")).then(|| self.clone())
     }
 }
 
 /// Each export is a cluster, a port, and endpoints as `address`, `address=hostname` or `!unready`.
-fn zone(headless: bool, frontends: &[&str], exports: &[(&str, u16, &str)]) -> Entry {
+fn zone(headless: bool, frontends: &[&str], exports: &[(&str, u16, &str)]) -> ZoneEntry {
     let key = ObjectKey::new(Origin::Api, Kind::ServiceImport, "shop", "db");
     let (name, protocol) = (crate::model::Name::from("sql"), Protocol::Tcp);
     let port = ServicePort {
@@ -74,7 +74,7 @@ fn zone(headless: bool, frontends: &[&str], exports: &[(&str, u16, &str)]) -> En
         .iter()
         .map(|frontend| frontend.parse().unwrap())
         .collect();
-    Entry::new(
+    ZoneEntry::new(
         &import,
         frontends,
         &slices.iter().collect::<Vec<_>>(),
@@ -88,12 +88,12 @@ fn query(name: &str, kind: RecordType) -> Message {
     query
 }
 
-fn send(zone: Option<&Entry>, query: &Message, transport: Transport) -> Message {
+fn send(zone: Option<&ZoneEntry>, query: &Message, transport: Transport) -> Message {
     Message::from_vec(&reply(&query.to_vec().unwrap(), transport, zone).unwrap()).unwrap()
 }
 
 /// Asks questions such as `A db.shop.svc`, and compares the sorted answers.
-fn check(zone: &Entry, cases: &[(&str, &str)]) {
+fn check(zone: &ZoneEntry, cases: &[(&str, &str)]) {
     for (question, expected) in cases {
         let (kind, name) = question.split_once(' ').unwrap();
         let query = query(&format!("{name}.ClusterSet.local."), kind.parse().unwrap());
@@ -202,7 +202,7 @@ fn nothing_is_denied_before_the_zone_is_known_or_outside_it() {
         ResponseCode::ServFail
     );
     assert_eq!(
-        code(Some(&Entry::default()), "db.shop.svc.cluster.local."),
+        code(Some(&ZoneEntry::default()), "db.shop.svc.cluster.local."),
         ResponseCode::Refused
     );
 }

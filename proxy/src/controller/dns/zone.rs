@@ -6,28 +6,28 @@ use crate::model::{EndpointSlice, Producer, Service, SlicePort};
 
 pub trait Zone {
     fn has_namespace(&self, namespace: &str) -> bool;
-    fn entry(&self, namespace: &str, name: &str) -> Option<Entry>;
+    fn entry(&self, namespace: &str, name: &str) -> Option<ZoneEntry>;
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Entry {
+pub struct ZoneEntry {
     pub headless: bool,
     /// Where `ports` are served; none if headless.
     pub addresses: Vec<IpAddr>,
     pub ports: Vec<SlicePort>,
     /// A headless import's ready endpoints.
-    pub hosts: Vec<Host>,
+    pub hosts: Vec<ZoneHost>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Host {
+pub struct ZoneHost {
     pub name: String,
     pub cluster: String,
     pub address: IpAddr,
     pub ports: Box<[SlicePort]>,
 }
 
-impl Entry {
+impl ZoneEntry {
     /// `frontends` are the addresses on which proxies serve the import.
     pub fn new(
         import: &Service,
@@ -66,14 +66,14 @@ fn cluster_of(slice: &EndpointSlice) -> Option<&str> {
     slice.imported.as_ref()?.cluster.as_deref()
 }
 
-fn hosts(slice: &EndpointSlice) -> impl Iterator<Item = Host> {
+fn hosts(slice: &EndpointSlice) -> impl Iterator<Item = ZoneHost> {
     let ready = slice.endpoints.iter().filter(|endpoint| endpoint.ready);
     ready.map(move |endpoint| {
         let hostname = endpoint
             .extra
             .as_ref()
             .and_then(|extra| extra.hostname.as_deref());
-        Host {
+        ZoneHost {
             name: hostname.map_or_else(|| dashed(endpoint.address), label),
             cluster: label(cluster_of(slice).unwrap_or("unknown")),
             address: endpoint.address,

@@ -18,14 +18,14 @@ impl fmt::Display for Parent {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Claim {
+pub struct NameClaim {
     pub service: Service,
     pub name: DnsName,
     /// At most one per family.
     pub addresses: Vec<IpAddr>,
 }
 
-impl Claim {
+impl NameClaim {
     pub fn parent(&self) -> Parent {
         Parent {
             namespace: self.service.key.namespace.clone(),
@@ -48,7 +48,7 @@ impl Claim {
 }
 
 /// Splits the claims under one parent into those to publish and those to refuse. The oldest wins.
-pub fn judge(claims: &[Claim]) -> (Vec<&Claim>, Vec<(&Claim, Warning)>) {
+pub fn judge(claims: &[NameClaim]) -> (Vec<&NameClaim>, Vec<(&NameClaim, Warning)>) {
     let mut claims: Vec<_> = claims.iter().collect();
     claims.sort_by_key(|claim| (claim.service.created, &claim.service.key));
     let mut holders = HashMap::new();
@@ -59,7 +59,7 @@ pub fn judge(claims: &[Claim]) -> (Vec<&Claim>, Vec<(&Claim, Warning)>) {
             refused.push((claim, claim.warning(Reason::IneffectiveAnnotation, problem)));
             continue;
         }
-        let holder: &Claim = holders.entry(&claim.name.host).or_insert(claim);
+        let holder: &NameClaim = holders.entry(&claim.name.host).or_insert(claim);
         if holder.service.key == claim.service.key {
             granted.push(claim);
         // A derived Service may have inherited its import's annotation, and then means the same.
@@ -79,7 +79,7 @@ mod tests {
 
     #[test]
     fn the_oldest_claim_with_an_address_holds_a_name() {
-        let claim = |name, created, host: &str, last: &[u8]| Claim {
+        let claim = |name, created, host: &str, last: &[u8]| NameClaim {
             service: Service {
                 created,
                 ..Service::new(ObjectKey::new(Origin::Api, Kind::Service, "shop", name))

@@ -19,7 +19,7 @@ use kube::{
 };
 use tokio::{sync::watch, time};
 
-pub use self::claims::Claim;
+pub use self::claims::NameClaim;
 use self::claims::Parent;
 use crate::{
     cluster::Events,
@@ -28,12 +28,12 @@ use crate::{
 
 /// After an error, and while someone else's object is in the way.
 const RETRY: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub type Claims = BTreeMap<Parent, Vec<Claim>>;
+pub type NameClaims = BTreeMap<Parent, Vec<NameClaim>>;
 
 /// Keeps the objects as `wanted` says, which must already hold the whole cluster's claims.
-pub async fn publish(client: Client, events: Events, mut wanted: watch::Receiver<Claims>) {
+pub async fn publish(client: Client, events: Events, mut wanted: watch::Receiver<NameClaims>) {
     let changes = stream::select(
         touched::<Service>(&client),
         touched::<EndpointSlice>(&client),
@@ -41,7 +41,7 @@ pub async fn publish(client: Client, events: Events, mut wanted: watch::Receiver
     let mut changes = changes.ready_chunks(1024).boxed();
     let mut retry = time::interval(RETRY);
     retry.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
-    let mut claims = Claims::new();
+    let mut claims = NameClaims::new();
     let mut unfinished = BTreeSet::new();
     wanted.mark_changed();
     loop {
@@ -70,7 +70,7 @@ pub async fn publish(client: Client, events: Events, mut wanted: watch::Receiver
     }
 }
 
-fn claimants(claims: &Claims) -> HashSet<&ServiceKey> {
+fn claimants(claims: &NameClaims) -> HashSet<&ServiceKey> {
     claims
         .values()
         .flatten()
@@ -79,12 +79,12 @@ fn claimants(claims: &Claims) -> HashSet<&ServiceKey> {
 }
 
 /// Returns false if it should be tried again.
-async fn settle(client: &Client, events: &Events, parent: &Parent, claims: &[Claim]) -> bool {
+async fn settle(client: &Client, events: &Events, parent: &Parent, claims: &[NameClaim]) -> bool {
     let (granted, refused) = claims::judge(claims);
     for (claim, warning) in refused {
         events.report(&claim.service, &[warning]);
     }
-    let written = time::timeout(PATIENCE, writer::write(client, parent, &granted)).await;
+    let written = time::timeout(TIMEOUT, writer::write(client, parent, &granted)).await;
     let obstacle = match written
         .map_err(anyhow::Error::from)
         .and_then(|result| Ok(result?))

@@ -9,7 +9,7 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use super::claims::{Claim, Parent};
+use super::claims::{NameClaim, Parent};
 use crate::model::{Family, Kind};
 
 /// Holds the Service's own name, so that a copy under another name is not mistaken for ours.
@@ -64,7 +64,7 @@ pub fn service(parent: &Parent) -> Service {
 }
 
 /// One slice per address, since members differ in their ports and a slice has one family.
-pub fn slices(parent: &Parent, claim: &Claim) -> impl Iterator<Item = EndpointSlice> {
+pub fn slices(parent: &Parent, claim: &NameClaim) -> impl Iterator<Item = EndpointSlice> {
     let labels = [
         SLICE_MANAGER,
         ("kubernetes.io/service-name", &parent.name),

@@ -11,7 +11,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 
 use super::{
-    claims::{Claim, Parent},
+    claims::{NameClaim, Parent},
     objects,
 };
 
@@ -19,7 +19,7 @@ use super::{
 pub async fn write(
     client: &Client,
     parent: &Parent,
-    claims: &[&Claim],
+    claims: &[&NameClaim],
 ) -> kube::Result<Option<String>> {
     let services = Api::<Service>::namespaced(client.clone(), &parent.namespace);
     let slices = Api::<EndpointSlice>::namespaced(client.clone(), &parent.namespace);

@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{
     exchange,
-    failure::{Cause, Outcome},
+    failure::{Cause, ProbeResult},
     grpc, http1, tls,
 };
 use crate::model::{ProbeKind, ProbeTarget};
@@ -25,14 +25,14 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 
-pub async fn run(target: &ProbeTarget) -> Outcome {
+pub async fn run(target: &ProbeTarget) -> ProbeResult {
     let timeout = target.probe.timeout;
     // Boxed, so that a target between probes holds no buffers.
     let outcome = tokio::time::timeout(timeout, attempt(target).boxed()).await;
     outcome.map_err(|_| Cause::Timeout.because(format!("no passing answer within {timeout:?}")))?
 }
 
-async fn attempt(target: &ProbeTarget) -> Outcome {
+async fn attempt(target: &ProbeTarget) -> ProbeResult {
     let address = target.address;
     match &target.probe.kind {
         ProbeKind::Tcp(wanted) => {
@@ -59,7 +59,7 @@ async fn attempt(target: &ProbeTarget) -> Outcome {
     }
 }
 
-async fn connect(address: SocketAddr, speaks_first: bool) -> Outcome<TcpStream> {
+async fn connect(address: SocketAddr, speaks_first: bool) -> ProbeResult<TcpStream> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4()?,
         SocketAddr::V6(_) => TcpSocket::new_v6()?,

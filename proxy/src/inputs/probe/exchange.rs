@@ -9,13 +9,13 @@ use tokio::{
 
 use super::{
     check::MAX_REPLY,
-    failure::{Cause, Outcome},
+    failure::{Cause, ProbeResult},
 };
 use crate::model::Exchange;
 
 const UNEXPECTED: &str = "the reply lacks the expected bytes";
 
-pub async fn tcp(mut stream: TcpStream, exchange: &Exchange) -> Outcome {
+pub async fn tcp(mut stream: TcpStream, exchange: &Exchange) -> ProbeResult {
     stream.write_all(&exchange.send).await?;
     let mut stream = stream.take(MAX_REPLY as u64);
     let mut reply = Vec::new();
@@ -30,7 +30,7 @@ pub async fn tcp(mut stream: TcpStream, exchange: &Exchange) -> Outcome {
     Ok(())
 }
 
-pub async fn udp(address: SocketAddr, exchange: &Exchange) -> Outcome {
+pub async fn udp(address: SocketAddr, exchange: &Exchange) -> ProbeResult {
     let any: IpAddr = match address {
         SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),

@@ -46,7 +46,7 @@ pub struct Failure {
     pub detail: String,
 }
 
-pub type Outcome<T = ()> = Result<T, Failure>;
+pub type ProbeResult<T = ()> = Result<T, Failure>;
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {

@@ -14,7 +14,7 @@ use tonic_health::pb::{
 
 use super::{
     check::{MAX_REPLY, Stream, USER_AGENT, drive},
-    failure::{Cause, Outcome},
+    failure::{Cause, ProbeResult},
 };
 use crate::model::Tls;
 
@@ -24,7 +24,7 @@ pub async fn check(
     address: SocketAddr,
     service: &str,
     tls: Option<&Tls>,
-) -> Outcome {
+) -> ProbeResult {
     let message = HealthCheckRequest {
         service: service.into(),
     }
@@ -55,7 +55,7 @@ pub async fn check(
     drive(connection, call).await
 }
 
-async fn serving(response: Response<Incoming>) -> Outcome {
+async fn serving(response: Response<Incoming>) -> ProbeResult {
     let not_grpc = || Cause::Protocol.because("the reply is not a gRPC health status");
     let (head, body) = response.into_parts();
     let body = Limited::new(body, MAX_REPLY).collect().await;

@@ -17,12 +17,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, Take};
 
 use super::{
     check::{MAX_REPLY, Stream, USER_AGENT, drive},
-    failure::{Cause, Outcome},
+    failure::{Cause, ProbeResult},
 };
 use crate::model::HttpProbe;
 
 /// Judges the status alone: the body is not read and a redirect is not followed.
-pub async fn check(stream: impl Stream, address: SocketAddr, probe: &HttpProbe) -> Outcome {
+pub async fn check(stream: impl Stream, address: SocketAddr, probe: &HttpProbe) -> ProbeResult {
     let mut stream = RequestFirst {
         stream: stream.take(MAX_REPLY as u64),
         has_written: false,

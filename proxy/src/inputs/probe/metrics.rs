@@ -14,9 +14,9 @@ use prometheus_client::{
 use super::failure::Cause;
 use crate::model::ProbeTarget;
 
-const MAX_LISTED: usize = 500;
+const MAX_EXPORTED: usize = 500;
 
-type Labels = [(&'static str, &'static str); 2];
+type ProbeLabels = [(&'static str, &'static str); 2];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 struct Failing {
@@ -26,16 +26,16 @@ struct Failing {
 }
 
 #[derive(Default)]
-pub struct Metrics {
-    probes: Family<Labels, Counter>,
-    transitions: Family<Labels, Counter>,
-    targets: Family<Labels, Gauge>,
+pub struct ProbeMetrics {
+    probes: Family<ProbeLabels, Counter>,
+    transitions: Family<ProbeLabels, Counter>,
+    targets: Family<ProbeLabels, Gauge>,
     failing: Family<Failing, Gauge>,
     /// How many targets `failing` holds; also keeps a series from going while it is counted.
-    listed: Mutex<usize>,
+    exported: Mutex<usize>,
 }
 
-impl Metrics {
+impl ProbeMetrics {
     pub fn register(&self, registry: &mut Registry) {
         let help = "Probes run, by result: passing, or the reason for failure";
         registry.register("portway_probes", help, self.probes.clone());
@@ -43,17 +43,17 @@ impl Metrics {
         registry.register("portway_probe_transitions", help, self.transitions.clone());
         let help = "Probed targets, by verdict";
         registry.register("portway_probe_targets", help, self.targets.clone());
-        let help = format!("Probes that a backend fails, for at most {MAX_LISTED} targets");
+        let help = format!("Probes that a backend fails, for at most {MAX_EXPORTED} targets");
         registry.register("portway_probe_failing", help, self.failing.clone());
     }
 
-    pub fn meter(&self, target: &ProbeTarget) -> Meter<'_> {
-        let meter = Meter {
+    pub fn meter(&self, target: &ProbeTarget) -> TargetMetrics<'_> {
+        let meter = TargetMetrics {
             metrics: self,
             backend: target.address,
             kind: target.probe.kind.name(),
             verdict: "pending",
-            listed: None,
+            exported: None,
         };
         meter.targets().inc();
         meter
@@ -61,15 +61,15 @@ impl Metrics {
 }
 
 /// One target's part in the metrics, taken back when it is dropped. No cause means a pass.
-pub struct Meter<'a> {
-    metrics: &'a Metrics,
+pub struct TargetMetrics<'a> {
+    metrics: &'a ProbeMetrics,
     backend: SocketAddr,
     kind: &'static str,
     verdict: &'static str,
-    listed: Option<Failing>,
+    exported: Option<Failing>,
 }
 
-impl Meter<'_> {
+impl TargetMetrics<'_> {
     pub fn count(&self, cause: Option<Cause>) {
         self.metrics.probes.get_or_create(&self.result(cause)).inc();
     }
@@ -85,7 +85,7 @@ impl Meter<'_> {
         self.list(cause);
     }
 
-    fn result(&self, cause: Option<Cause>) -> Labels {
+    fn result(&self, cause: Option<Cause>) -> ProbeLabels {
         [
             ("kind", self.kind),
             ("result", cause.map_or("passing", Cause::label)),
@@ -99,31 +99,31 @@ impl Meter<'_> {
 
     /// Gives the target's series this reason, or removes it.
     pub fn list(&mut self, cause: Option<Cause>) {
-        let Metrics {
-            failing, listed, ..
+        let ProbeMetrics {
+            failing, exported, ..
         } = self.metrics;
-        let mut listed = listed.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(labels) = self.listed.take() {
-            *listed -= 1;
+        let mut exported = exported.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(labels) = self.exported.take() {
+            *exported -= 1;
             let before = failing.get_or_create(&labels).dec();
             if before == 1 {
                 failing.remove(&labels);
             }
         }
-        if let Some(cause) = cause.filter(|_| *listed < MAX_LISTED) {
+        if let Some(cause) = cause.filter(|_| *exported < MAX_EXPORTED) {
             let labels = Failing {
                 backend: self.backend.to_string(),
                 kind: self.kind,
                 reason: cause.label(),
             };
-            *listed += 1;
+            *exported += 1;
             failing.get_or_create(&labels).inc();
-            self.listed = Some(labels);
+            self.exported = Some(labels);
         }
     }
 }
 
-impl Drop for Meter<'_> {
+impl Drop for TargetMetrics<'_> {
     fn drop(&mut self) {
         self.targets().dec();
         self.list(None);
@@ -139,7 +139,7 @@ mod tests {
 
     #[test]
     fn series_are_bounded_and_leave_with_their_targets() {
-        let metrics = Metrics::default();
+        let metrics = ProbeMetrics::default();
         let mut registry = Registry::default();
         metrics.register(&mut registry);
         let scrape = || {
@@ -160,7 +160,7 @@ mod tests {
         let meters: Vec<_> = (1..=600).map(fail).collect();
         assert_eq!(
             scrape().matches("portway_probe_failing{").count(),
-            MAX_LISTED
+            MAX_EXPORTED
         );
         assert!(scrape().contains(r#"portway_probe_targets{kind="tcp",verdict="failing"} 600"#));
         drop(meters);

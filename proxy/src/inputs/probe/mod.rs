@@ -29,7 +29,7 @@ pub struct Prober {
 struct Shared {
     results: UnboundedSender<(ProbeTarget, Verdict)>,
     limits: limits::Limits,
-    metrics: metrics::Metrics,
+    metrics: metrics::ProbeMetrics,
 }
 
 impl Prober {
@@ -38,7 +38,7 @@ impl Prober {
         let shared = Shared {
             results,
             limits: limits::Limits::for_process(),
-            metrics: metrics::Metrics::default(),
+            metrics: metrics::ProbeMetrics::default(),
         };
         Self {
             shared: Arc::new(shared),

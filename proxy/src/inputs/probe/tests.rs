@@ -23,14 +23,14 @@ fn target(address: SocketAddr, text: &str) -> ProbeTarget {
     }
 }
 
-/// Why the probe fails, if it does. Patient, unless the probe sets its own timeout.
+/// Why the probe fails, if it does. Its timeout is long, unless it sets its own.
 async fn cause(address: SocketAddr, text: &str) -> Option<Cause> {
-    let patience = if text.contains("timeout") {
+    let timeout = if text.contains("timeout") {
         ""
     } else {
         "timeout=30s"
     };
-    let failure = check::run(&target(address, &format!("{text} {patience}")))
+    let failure = check::run(&target(address, &format!("{text} {timeout}")))
         .await
         .err()?;
     assert!(!failure.detail.contains("secret"), "{failure:?}");

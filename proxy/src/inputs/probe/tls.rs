@@ -17,7 +17,7 @@ use rustls::{
 use tokio::{net::TcpStream, sync::OnceCell};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::failure::{Cause, Failure, Outcome};
+use super::failure::{Cause, Failure, ProbeResult};
 use crate::model::Tls;
 
 #[allow(
@@ -32,7 +32,7 @@ pub async fn handshake(
     address: IpAddr,
     tls: &Tls,
     alpn: &[u8],
-) -> Outcome<TlsStream<TcpStream>> {
+) -> ProbeResult<TlsStream<TcpStream>> {
     let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
         .with_safe_default_protocol_versions()
         .map_err(local)?;
@@ -60,7 +60,7 @@ fn local(error: impl ToString) -> Failure {
 }
 
 /// Read once, on first use.
-async fn roots() -> Outcome<Arc<RootCertStore>> {
+async fn roots() -> ProbeResult<Arc<RootCertStore>> {
     static ROOTS: OnceCell<Arc<RootCertStore>> = OnceCell::const_new();
     let load = || async {
         let found = tokio::task::spawn_blocking(rustls_native_certs::load_native_certs);

@@ -25,7 +25,7 @@ pub(super) async fn run(target: ProbeTarget, shared: Arc<Shared>) {
         let first = streak.passing.is_none();
         // A backend that hung and now answers wrongly needs another remedy. Twice in a row, so
         // that one that fails in several ways does not flood the log.
-        let new_reason = reported.is_some() && cause.is_some_and(|it| Some(it) != reported);
+        let new_reason = reported.is_some() && cause.is_some_and(|cause| Some(cause) != reported);
         let new_reason = std::mem::replace(&mut previous, cause) == cause && new_reason;
         match outcome {
             Err(failure) if failure.cause == Cause::Local => shared.limits.complain(&failure),

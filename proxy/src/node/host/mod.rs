@@ -117,7 +117,8 @@ fn tune_network(sysctls: &mut Sysctls, host: &HostSettings, role: Role, cpus: u6
 
 /// The first numbers in a version such as `v1.34.3-eks` or `6.12.0-cloud`.
 pub(crate) fn version<const N: usize>(text: &str) -> Option<[u32; N]> {
-    let numbers = (text.split(|c: char| !c.is_ascii_digit())).filter_map(|it| it.parse().ok());
+    let numbers =
+        (text.split(|c: char| !c.is_ascii_digit())).filter_map(|digits| digits.parse().ok());
     numbers.take(N).collect::<Vec<_>>().try_into().ok()
 }
 

@@ -130,9 +130,9 @@ pub(super) fn find(
             return;
         };
         let answered = is_answered(&entry);
-        entry.retain(|it| {
-            matches!(it, ConntrackAttribute::CtaTupleOrig(_))
-                || [CTA_ID, CTA_ZONE].contains(&it.kind())
+        entry.retain(|attribute| {
+            matches!(attribute, ConntrackAttribute::CtaTupleOrig(_))
+                || [CTA_ID, CTA_ZONE].contains(&attribute.kind())
         });
         let flow = Flow {
             frontend,
@@ -146,7 +146,7 @@ pub(super) fn find(
 }
 
 fn is_answered(entry: &[ConntrackAttribute]) -> bool {
-    entry.iter().all(|it| match it {
+    entry.iter().all(|attribute| match attribute {
         ConntrackAttribute::CtaStatus(status) => status.contains(Status::SeenReply),
         _ => true,
     })
@@ -164,14 +164,14 @@ fn flow(entry: &[ConntrackAttribute]) -> Option<(Socket, SocketAddr)> {
         for part in parts {
             match part {
                 Tuple::Ip(fields) => fields.iter().for_each(|field| match (field, original) {
-                    (IPTuple::DestinationAddress(it), true) => frontend.0 = Some(*it),
-                    (IPTuple::SourceAddress(it), false) => backend.0 = Some(*it),
+                    (IPTuple::DestinationAddress(address), true) => frontend.0 = Some(*address),
+                    (IPTuple::SourceAddress(address), false) => backend.0 = Some(*address),
                     _ => {}
                 }),
                 Tuple::Proto(fields) => fields.iter().for_each(|field| match (field, original) {
-                    (ProtoTuple::Protocol(it), true) => protocol = Some(u8::from(*it)),
-                    (ProtoTuple::DestinationPort(it), true) => frontend.1 = Some(*it),
-                    (ProtoTuple::SourcePort(it), false) => backend.1 = Some(*it),
+                    (ProtoTuple::Protocol(number), true) => protocol = Some(u8::from(*number)),
+                    (ProtoTuple::DestinationPort(port), true) => frontend.1 = Some(*port),
+                    (ProtoTuple::SourcePort(port), false) => backend.1 = Some(*port),
                     _ => {}
                 }),
                 _ => {}

@@ -20,9 +20,9 @@ use crate::{
 const QUICK_POLL: Duration = Duration::from_millis(400);
 const WATCH_POLL: Duration = Duration::from_secs(2);
 /// How long rules that already carry traffic may go stale while kube-proxy stops.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a companion waits for a kube-proxy to appear before it lets Services go anyway.
-const APPEAR_PATIENCE: Duration = Duration::from_secs(60);
+const APPEAR_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(300);
 
@@ -31,18 +31,18 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(300);
 pub struct KubeProxyState {
     /// Its rules are in the kernel and will be removed. Until then they turn some Services away.
     pub has_leftovers: bool,
-    /// The virtual servers among those, which may be adopted.
+    /// The frontends of the virtual servers among those, which may be adopted.
     pub fronts: Arc<HashSet<Socket>>,
-    /// If it may be running: the ranges in which its IPVS mode spares our virtual servers.
+    /// If it may be running: the ranges in which its IPVS mode leaves our virtual servers alone.
     pub excluded: Option<Vec<IpNet>>,
     /// It may not yet serve the Services that an earlier portway did.
     pub starting: bool,
 }
 
 pub struct CoexistingKubeProxy {
-    news: watch::Receiver<KubeProxyState>,
-    situation: KubeProxyState,
-    /// The last situation under which every Service was written.
+    updates: watch::Receiver<KubeProxyState>,
+    state: KubeProxyState,
+    /// The last state under which every Service was written.
     programmed: watch::Sender<Option<KubeProxyState>>,
 }
 
@@ -53,23 +53,23 @@ impl CoexistingKubeProxy {
         let mut task = Task {
             config: config.clone(),
             path,
-            situation: watch::Sender::default(),
+            state: watch::Sender::default(),
         };
-        let mut news = task.situation.subscribe();
+        let mut updates = task.state.subscribe();
         if !config.takes_over() {
-            task.situation.send_modify(|it| {
-                it.excluded = Some(config.excluded_cidrs.clone());
-                it.starting = true;
+            task.state.send_modify(|state| {
+                state.excluded = Some(config.excluded_cidrs.clone());
+                state.starting = true;
             });
             task.look().await;
             tokio::spawn(task.accompany());
         } else if task.prepare().await {
             tokio::spawn(task.take_over(acknowledged));
         }
-        let situation = news.borrow_and_update().clone();
+        let state = updates.borrow_and_update().clone();
         Self {
-            news,
-            situation,
+            updates,
+            state,
             programmed,
         }
     }
@@ -78,28 +78,29 @@ impl CoexistingKubeProxy {
     #[cfg(test)]
     pub(crate) fn absent() -> Self {
         Self {
-            news: watch::Sender::default().subscribe(),
-            situation: KubeProxyState::default(),
+            updates: watch::Sender::default().subscribe(),
+            state: KubeProxyState::default(),
             programmed: watch::Sender::default(),
         }
     }
 
+    /// What is known of kube-proxy now.
     pub fn situation(&self) -> &KubeProxyState {
-        &self.situation
+        &self.state
     }
 
-    /// Resolves when the situation has changed. Safe to cancel.
+    /// Resolves when the state has changed. Safe to cancel.
     pub async fn changed(&mut self) {
-        if self.news.changed().await.is_err() {
+        if self.updates.changed().await.is_err() {
             return std::future::pending().await;
         }
-        self.situation = self.news.borrow_and_update().clone();
+        self.state = self.updates.borrow_and_update().clone();
     }
 
-    /// Every Service is in the kernel, as the current situation requires.
+    /// Every Service is in the kernel, as the current state requires.
     pub fn all_programmed(&self) {
-        if self.situation.has_leftovers {
-            self.programmed.send_replace(Some(self.situation.clone()));
+        if self.state.has_leftovers {
+            self.programmed.send_replace(Some(self.state.clone()));
         }
     }
 }
@@ -107,15 +108,15 @@ impl CoexistingKubeProxy {
 struct Task {
     config: Config,
     path: DataPath,
-    situation: watch::Sender<KubeProxyState>,
+    state: watch::Sender<KubeProxyState>,
 }
 
 impl Task {
     fn update(&self, change: impl FnOnce(&mut KubeProxyState)) {
-        self.situation.send_if_modified(|situation| {
-            let before = situation.clone();
-            change(situation);
-            *situation != before
+        self.state.send_if_modified(|state| {
+            let before = state.clone();
+            change(state);
+            *state != before
         });
     }
 
@@ -125,25 +126,25 @@ impl Task {
         let Some(found) = KubeProxy::find_answering(&self.config).await else {
             return false;
         };
-        let starting = self.situation.borrow().starting;
+        let starting = self.state.borrow().starting;
         let starting = starting && !found.has_synced().await;
         let excluded = found.excluded_cidrs().await;
-        self.update(|it| {
-            it.starting = starting;
-            it.excluded = excluded.or(it.excluded.take());
+        self.update(|state| {
+            state.starting = starting;
+            state.excluded = excluded.or(state.excluded.take());
         });
         true
     }
 
     async fn accompany(self) {
         let mut last_seen = Instant::now();
-        while self.path == DataPath::Ipvs || self.situation.borrow().starting {
-            let starting = self.situation.borrow().starting;
+        while self.path == DataPath::Ipvs || self.state.borrow().starting {
+            let starting = self.state.borrow().starting;
             sleep(if starting { QUICK_POLL } else { WATCH_POLL }).await;
             if self.look().await {
                 last_seen = Instant::now();
             }
-            self.update(|it| it.starting &= last_seen.elapsed() < APPEAR_PATIENCE);
+            self.update(|state| state.starting &= last_seen.elapsed() < APPEAR_TIMEOUT);
         }
     }
 
@@ -159,21 +160,23 @@ impl Task {
                 "{running} is still running, so nothing of it is removed; waiting for it to stop. To run beside it, pass --companion"
             );
             // Neither an earlier run's rules nor a file's VIP can wait for ever.
-            let exists = portway_nft::Table::open(TABLE).and_then(|mut it| it.exists());
+            let exists = portway_nft::Table::open(TABLE).and_then(|mut table| table.exists());
             let bounded = exists.unwrap_or(true) || !self.config.manifests.is_empty();
             let limit = if bounded {
-                timer("STOP_PATIENCE", STOP_PATIENCE)
+                timer("STOP_PATIENCE", STOP_TIMEOUT)
             } else {
                 Duration::MAX
             };
             if (tokio::time::timeout(limit, self.until_stopped()).await).is_err() {
                 warn!("{running} has not stopped; serving every Service ahead of its rules");
-                self.update(|it| it.excluded = Some(Vec::new()));
+                self.update(|state| state.excluded = Some(Vec::new()));
             }
             survey = Leftovers::survey().await;
         }
-        let frontends = survey.map(|it| it.frontends()).unwrap_or_default();
-        self.update(|it| (it.has_leftovers, it.fronts) = (true, frontends.into()));
+        let frontends = survey
+            .map(|leftovers| leftovers.frontends())
+            .unwrap_or_default();
+        self.update(|state| (state.has_leftovers, state.fronts) = (true, frontends.into()));
         true
     }
 
@@ -187,20 +190,24 @@ impl Task {
         let mut retry = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
             self.until_stopped().await;
-            self.update(|it| it.excluded = None);
-            let situation = Some(self.situation.borrow().clone());
-            if programmed.wait_for(|it| *it == situation).await.is_err() {
+            self.update(|state| state.excluded = None);
+            let state = Some(self.state.borrow().clone());
+            if programmed
+                .wait_for(|written| *written == state)
+                .await
+                .is_err()
+            {
                 return;
             }
             if let Some(running) = KubeProxy::find(&self.config).await {
                 warn!("{running} is running, so nothing of it is removed");
-                self.update(|it| it.excluded = Some(Vec::new()));
+                self.update(|state| state.excluded = Some(Vec::new()));
                 continue;
             }
             match Leftovers::remove(self.path, self.config.drain_timeout).await {
                 Ok(removed) => {
                     info!("took over from kube-proxy; removed {}", removed.join(", "));
-                    return self.update(|it| *it = KubeProxyState::default());
+                    return self.update(|state| *state = KubeProxyState::default());
                 }
                 Err(error) => {
                     warn!("cannot remove all that kube-proxy left; will retry: {error:#}")

@@ -22,7 +22,7 @@ use crate::config::Config;
 const METRICS_PORT: u16 = 10249;
 const HEALTH_PORT: u16 = 10256;
 const MODES: [&str; 3] = ["iptables", "ipvs", "nftables"];
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_BODY: usize = 4 << 20;
 
 /// A kube-proxy that runs on this node.
@@ -53,19 +53,19 @@ impl KubeProxy {
     /// As [`Self::find`], but only one that can be asked about itself.
     pub async fn find_answering(config: &Config) -> Option<Self> {
         let found = Self::on_ports(&candidates(METRICS_PORT, config.servers.metrics), &[]).await;
-        found.filter(|it| it.metrics.is_some())
+        found.filter(|proxy| proxy.metrics.is_some())
     }
 
     async fn on_ports(metrics: &[SocketAddr], health: &[SocketAddr]) -> Option<Self> {
         for &address in metrics.iter().chain(health) {
             // portway answers kube-proxy's paths too, and this one besides.
             match get(address, "/readyz").await {
-                Answer::Silence => return Some(Self::default()),
-                Answer::Other(StatusCode::NOT_FOUND, _) => {}
+                HttpAnswer::Silence => return Some(Self::default()),
+                HttpAnswer::Other(StatusCode::NOT_FOUND, _) => {}
                 _ => continue,
             }
             let mode = get(address, "/proxyMode").await;
-            if let Some(mode) = MODES.into_iter().find(|it| *it == mode.body()) {
+            if let Some(mode) = MODES.into_iter().find(|known| *known == mode.body()) {
                 return Some(Self {
                     mode: Some(mode),
                     metrics: Some(address),
@@ -119,7 +119,7 @@ fn has_process() -> bool {
     processes.any(|entry| {
         let process = entry.path();
         fs::read(process.join("comm")).is_ok_and(|name| name == b"kube-proxy\n")
-            && entry.metadata().is_ok_and(|it| it.uid() == 0)
+            && entry.metadata().is_ok_and(|owner| owner.uid() == 0)
             && ours.is_some()
             && namespace(&process) == ours
     })
@@ -146,17 +146,21 @@ fn excluded_cidrs(configz: &str) -> Option<Vec<IpNet>> {
         value = fields.find(|(key, _)| key.eq_ignore_ascii_case(name))?.1;
     }
     let entries = value.as_array().into_iter().flatten();
-    Some(entries.filter_map(|it| it.as_str()?.parse().ok()).collect())
+    Some(
+        entries
+            .filter_map(|entry| entry.as_str()?.parse().ok())
+            .collect(),
+    )
 }
 
-enum Answer {
+enum HttpAnswer {
     /// Nothing listens, or what does is no HTTP server.
     Nothing,
     Silence,
     Other(StatusCode, String),
 }
 
-impl Answer {
+impl HttpAnswer {
     fn body(&self) -> &str {
         match self {
             Self::Other(_, body) => body,
@@ -165,9 +169,9 @@ impl Answer {
     }
 }
 
-async fn get(address: SocketAddr, path: &str) -> Answer {
-    let Ok(Ok(stream)) = timeout(PATIENCE, TcpStream::connect(address)).await else {
-        return Answer::Nothing;
+async fn get(address: SocketAddr, path: &str) -> HttpAnswer {
+    let Ok(Ok(stream)) = timeout(TIMEOUT, TcpStream::connect(address)).await else {
+        return HttpAnswer::Nothing;
     };
     let exchange = async {
         let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
@@ -180,13 +184,13 @@ async fn get(address: SocketAddr, path: &str) -> Answer {
             let (head, body) = sender.send_request(request.ok()?).await.ok()?.into_parts();
             let body = Limited::new(body, MAX_BODY).collect().await.ok()?;
             let text = String::from_utf8_lossy(&body.to_bytes()).into_owned();
-            Some(Answer::Other(head.status, text))
+            Some(HttpAnswer::Other(head.status, text))
         };
         tokio::join!(call, connection).0
     };
-    match timeout(PATIENCE, exchange).await {
-        Ok(answer) => answer.unwrap_or(Answer::Nothing),
-        Err(_) => Answer::Silence,
+    match timeout(TIMEOUT, exchange).await {
+        Ok(answer) => answer.unwrap_or(HttpAnswer::Nothing),
+        Err(_) => HttpAnswer::Silence,
     }
 }
 

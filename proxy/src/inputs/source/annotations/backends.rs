@@ -12,7 +12,7 @@ const BACKEND: &str =
 /// `None` if nothing usable is listed, so that a mistake cannot replace working backends.
 pub fn parse(value: &str, problems: &mut Vec<String>) -> Option<Vec<ListedBackend>> {
     // A bad backend keeps its place, so that its options do not go to the one before it.
-    let mut listed: Vec<Option<ListedBackend>> = Vec::new();
+    let mut entries: Vec<Option<ListedBackend>> = Vec::new();
     for item in items(value) {
         for (position, word) in item.iter().enumerate() {
             let word = word.to_ascii_lowercase();
@@ -23,20 +23,20 @@ pub fn parse(value: &str, problems: &mut Vec<String>) -> Option<Vec<ListedBacken
                 if backend.is_none() {
                     problems.push(expected(&word, BACKEND));
                 }
-                listed.push(backend);
+                entries.push(backend);
                 continue;
             }
-            match listed.last_mut() {
+            match entries.last_mut() {
                 Some(Some(backend)) => problems.extend(set_option(backend, &word).err()),
                 Some(None) => {}
                 None => problems.push(expected(&word, BACKEND)),
             }
         }
     }
-    if listed.is_empty() && problems.is_empty() {
+    if entries.is_empty() && problems.is_empty() {
         problems.push(expected(value, BACKEND));
     }
-    let mut backends: Vec<_> = listed.into_iter().flatten().collect();
+    let mut backends: Vec<_> = entries.into_iter().flatten().collect();
     limit(&mut backends, problems);
     (!backends.is_empty()).then_some(backends)
 }

@@ -43,7 +43,7 @@ fn a_broken_probe_of_one_port_leaves_it_unprobed() {
 
 #[test]
 fn each_annotation_has_its_meaning() {
-    let listed = |host, port, weight, backup| ListedBackend {
+    let backend = |host, port, weight, backup| ListedBackend {
         host,
         port,
         weight,
@@ -55,10 +55,10 @@ fn each_annotation_has_its_meaning() {
     assert_eq!(
         clean("backends", backends).backends.all.unwrap(),
         [
-            listed(address("172.18.2.70"), Some(30362), 3, false),
-            listed(Host::Name("db.example.com".into()), Some(5433), 1, true),
-            listed(address("fd00::7"), Some(6380), 1, false),
-            listed(address("fd00::8"), None, 1, false),
+            backend(address("172.18.2.70"), Some(30362), 3, false),
+            backend(Host::Name("db.example.com".into()), Some(5433), 1, true),
+            backend(address("fd00::7"), Some(6380), 1, false),
+            backend(address("fd00::8"), None, 1, false),
         ]
     );
     assert_eq!(clean("enabled", "false").enabled, Some(false));

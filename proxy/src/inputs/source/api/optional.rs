@@ -15,7 +15,7 @@ use super::{
 use crate::{inputs::source::wire::Wire, support::jittered};
 
 /// Built-in kinds come with an upgrade, so they are looked for this many times less often.
-const BUILT_IN_PATIENCE: u32 = 60;
+const BUILT_IN_POLL_FACTOR: u32 = 60;
 
 pub const IMPORT_CRD: &str = "serviceimports.multicluster.x-k8s.io";
 
@@ -62,7 +62,7 @@ const fn versions(
 pub async fn run<W: Wire>(mut watch: Watch, kind: Optional) {
     let [preferred, _] = kind.versions;
     let plural = preferred.plural;
-    let poll = watch.timeouts.poll * kind.crd.map_or(BUILT_IN_PATIENCE, |_| 1);
+    let poll = watch.timeouts.poll * kind.crd.map_or(BUILT_IN_POLL_FACTOR, |_| 1);
     // The refusal for which an empty list has been sent.
     let mut announced = None;
     let mut watchable_crd = kind.crd;
@@ -153,9 +153,9 @@ async fn wait_for_crd(watch: &Watch, name: &str) -> bool {
     let api = kube::Api::<PartialObjectMeta<CustomResourceDefinition>>::all(watch.client.clone());
     let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
     let mut events = watcher::watcher(api, config).boxed();
-    let mut listed = false;
+    let mut synced = false;
     loop {
-        let event = if listed {
+        let event = if synced {
             events.next().await
         } else {
             tokio::time::timeout(watch.timeouts.answer, events.next())
@@ -165,8 +165,8 @@ async fn wait_for_crd(watch: &Watch, name: &str) -> bool {
         };
         match event {
             Some(Ok(Event::Init)) => {}
-            Some(Ok(Event::InitDone)) => listed = true,
-            Some(Err(error)) => return listed || status_code(&error) != Some(403),
+            Some(Ok(Event::InitDone)) => synced = true,
+            Some(Err(error)) => return synced || status_code(&error) != Some(403),
             Some(Ok(_)) | None => return true,
         }
     }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::cluster::{
     Timeouts,
-    mock::{Server, Stream, status, within},
+    mock::{MockServer, WatchStream, status, within},
 };
 
 const CACHED_LIST: &str = "resourceVersion=0";
@@ -48,8 +48,8 @@ impl Updates {
     }
 }
 
-async fn watching(kind: Kind, adjust: impl FnOnce(&mut Timeouts)) -> (Server, Updates) {
-    let mut server = Server::start().await;
+async fn watching(kind: Kind, adjust: impl FnOnce(&mut Timeouts)) -> (MockServer, Updates) {
+    let mut server = MockServer::start().await;
     server.api.timeouts.poll = Duration::from_millis(20);
     adjust(&mut server.api.timeouts);
     let (sender, updates) = channel(16);
@@ -59,7 +59,7 @@ async fn watching(kind: Kind, adjust: impl FnOnce(&mut Timeouts)) -> (Server, Up
 }
 
 /// Answers a list with one object, and accepts the watch that follows.
-async fn serve(server: &mut Server, updates: &mut Updates, name: &str) -> Stream {
+async fn serve(server: &mut MockServer, updates: &mut Updates, name: &str) -> WatchStream {
     let call = server.expect("?").await;
     assert!(!call.uri.contains(WATCH), "{}", call.uri);
     call.list(&[object(name)], "");
@@ -170,14 +170,14 @@ async fn a_server_without_slices_is_never_taken_for_an_empty_one() {
     );
 }
 
-async fn refuse_imports(server: &mut Server, code: u16) {
+async fn refuse_imports(server: &mut MockServer, code: u16) {
     server.expect("v1beta1/serviceimports").await.fail(code);
     if code == 404 {
         server.expect("v1alpha1/serviceimports").await.fail(code);
     }
 }
 
-async fn confirm_refusal(server: &mut Server, code: u16) {
+async fn confirm_refusal(server: &mut MockServer, code: u16) {
     refuse_imports(server, code).await;
     server.expect("/api/v1/services").await.list(&[], "");
     refuse_imports(server, code).await;

@@ -25,7 +25,7 @@ pub struct Watch {
     pub retry: Retry,
     kind: Kind,
     /// A list has been whole.
-    listed: bool,
+    synced: bool,
     contacts: Arc<Contacts>,
     updates: Sender<Update>,
 }
@@ -54,7 +54,7 @@ impl Watch {
             timeouts: api.timeouts,
             retry: Retry::default(),
             kind,
-            listed: false,
+            synced: false,
             contacts: api.contacts.clone(),
             updates,
         }
@@ -81,7 +81,7 @@ impl Watch {
         // With a page size, kube would not ask for the cache.
         let mut cached = config.clone().any_semantic();
         cached.page_size = None;
-        let mut events = match self.listed {
+        let mut events = match self.synced {
             true => start(),
             false => watcher::watcher(api.clone(), cached).boxed(),
         };
@@ -92,7 +92,7 @@ impl Watch {
                     if !matches!(event, Event::Init) && std::mem::take(&mut failing) {
                         tracing::info!("receiving {} again", location.plural);
                     }
-                    self.listed |= matches!(event, Event::InitDone);
+                    self.synced |= matches!(event, Event::InitDone);
                     self.handle(event, &lists).await;
                     continue;
                 }

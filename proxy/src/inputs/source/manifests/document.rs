@@ -58,7 +58,7 @@ fn collect(value: &Value, implied: Option<&str>, objects: &mut Vec<Object>) -> R
             return Err("`subsets` is not a list".into());
         }
         ("endpoints", None) => slices_of_endpoints(value)
-            .map(|it| decode::<wire::Slice>(&it))
+            .map(|slice| decode::<wire::Slice>(&slice))
             .collect(),
         ("endpointslice", None | Some("discovery.k8s.io")) => vec![decode::<wire::Slice>(value)],
         ("serviceimport", None | Some("multicluster.x-k8s.io" | "net.gke.io")) => {

@@ -13,7 +13,7 @@ use nix::{
 };
 
 /// A file that is written to and never closed is read after this long without a write.
-const WRITER_PATIENCE: Duration = Duration::from_secs(60);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// All paths here are canonical, so that a file is one file by whatever link it is reached.
 pub struct Notifier {
@@ -110,7 +110,7 @@ impl Notifier {
             }
         }
         self.writing
-            .retain(|_, last| last.elapsed() < WRITER_PATIENCE);
+            .retain(|_, last| last.elapsed() < WRITER_TIMEOUT);
     }
 
     pub fn is_being_written(&self, path: &Path) -> bool {

@@ -106,7 +106,7 @@ fn yaml(text: &str) -> Result<Vec<(u64, Document)>, Fault> {
     match serde_saphyr::from_multiple_with_options::<Spanned<Document>>(&text, options) {
         Ok(documents) => Ok(documents
             .into_iter()
-            .map(|it| (it.referenced.line(), it.value))
+            .map(|document| (document.referenced.line(), document.value))
             .collect()),
         Err(error) => {
             let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);

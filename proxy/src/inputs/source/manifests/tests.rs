@@ -103,7 +103,7 @@ fn endpoints_become_slices() {
         slice
             .endpoints
             .iter()
-            .map(|it| it.ready)
+            .map(|endpoint| endpoint.ready)
             .collect::<Vec<_>>(),
         [true, false]
     );

@@ -26,7 +26,7 @@ pub enum Field<T> {
 
 /// Which JSON values make a `Self`. Numbers and booleans are offered as text unless a type says
 /// otherwise, because people leave the quotes off in YAML.
-pub trait Shape: Sized {
+pub trait FromJson: Sized {
     const EXPECTED: &'static str;
 
     fn from_text(_: &str) -> Option<Self> {
@@ -48,10 +48,10 @@ pub trait Shape: Sized {
     }
 }
 
-/// Makes shapes of structs that derive `Deserialize` and whose members are all [`Field`]s.
+/// Implements [`FromJson`] for structs that derive `Deserialize` and whose members are all [`Field`]s.
 macro_rules! mappings {
     ($($name:ty),+) => {$(
-        impl $crate::inputs::source::wire::field::Shape for $name {
+        impl $crate::inputs::source::wire::field::FromJson for $name {
             const EXPECTED: &'static str = "a mapping";
 
             fn from_map<'de, A: serde::de::MapAccess<'de>>(map: A) -> Result<Option<Self>, A::Error> {
@@ -61,10 +61,10 @@ macro_rules! mappings {
     )+};
 }
 
-/// Makes a shape of a type whose values are spelt as keywords, in any letter case.
+/// Implements [`FromJson`] for a type whose values are spelt as keywords, in any letter case.
 macro_rules! keywords {
     ($name:ty, $expected:literal, { $($word:literal => $value:expr),+ $(,)? }) => {
-        impl $crate::inputs::source::wire::field::Shape for $name {
+        impl $crate::inputs::source::wire::field::FromJson for $name {
             const EXPECTED: &'static str = $expected;
 
             fn from_text(text: &str) -> Option<Self> {
@@ -81,7 +81,7 @@ macro_rules! keywords {
 pub(super) use keywords;
 pub(super) use mappings;
 
-impl<T: Shape> Field<T> {
+impl<T: FromJson> Field<T> {
     /// The value, or a sentence on what is wrong with it.
     pub fn optional(self, path: &str) -> Result<Option<T>, String> {
         match self {
@@ -117,7 +117,7 @@ impl<T: Shape> Field<T> {
     }
 }
 
-impl<'de, T: Shape> Deserialize<'de> for Field<T> {
+impl<'de, T: FromJson> Deserialize<'de> for Field<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(AnyValue(PhantomData))
     }
@@ -125,7 +125,7 @@ impl<'de, T: Shape> Deserialize<'de> for Field<T> {
 
 struct AnyValue<T>(PhantomData<T>);
 
-impl<'de, T: Shape> Visitor<'de> for AnyValue<T> {
+impl<'de, T: FromJson> Visitor<'de> for AnyValue<T> {
     type Value = Field<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -172,7 +172,7 @@ impl<'de, T: Shape> Visitor<'de> for AnyValue<T> {
 
 pub type List<T> = Field<Vec<Field<T>>>;
 
-impl<T: Shape> Shape for Vec<Field<T>> {
+impl<T: FromJson> FromJson for Vec<Field<T>> {
     const EXPECTED: &'static str = "a list";
 
     fn from_list<'de, A: SeqAccess<'de>>(mut list: A) -> Result<Option<Self>, A::Error> {
@@ -184,7 +184,7 @@ impl<T: Shape> Shape for Vec<Field<T>> {
     }
 }
 
-impl Shape for String {
+impl FromJson for String {
     const EXPECTED: &'static str = "text";
 
     fn from_text(text: &str) -> Option<Self> {
@@ -192,7 +192,7 @@ impl Shape for String {
     }
 }
 
-impl Shape for Name {
+impl FromJson for Name {
     const EXPECTED: &'static str = "a name";
 
     fn from_text(text: &str) -> Option<Self> {
@@ -200,7 +200,7 @@ impl Shape for Name {
     }
 }
 
-impl Shape for u16 {
+impl FromJson for u16 {
     const EXPECTED: &'static str = "a port number up to 65535";
 
     fn from_text(text: &str) -> Option<Self> {
@@ -212,7 +212,7 @@ impl Shape for u16 {
     }
 }
 
-impl Shape for IpAddr {
+impl FromJson for IpAddr {
     const EXPECTED: &'static str = "an IP address";
 
     fn from_text(text: &str) -> Option<Self> {
@@ -220,7 +220,7 @@ impl Shape for IpAddr {
     }
 }
 
-impl Shape for IpNet {
+impl FromJson for IpNet {
     const EXPECTED: &'static str = "a range such as 192.0.2.0/24";
 
     fn from_text(text: &str) -> Option<Self> {
@@ -252,12 +252,12 @@ impl Problems {
     }
 
     /// A field's value; a bad one is noted and counts as unset.
-    pub fn value<T: Shape>(&mut self, field: Field<T>, path: &str) -> Option<T> {
+    pub fn value<T: FromJson>(&mut self, field: Field<T>, path: &str) -> Option<T> {
         self.keep(field.optional(path)).flatten()
     }
 
     /// The good items of a list.
-    pub fn items<T: Shape>(&mut self, list: List<T>, path: &str) -> Vec<T> {
+    pub fn items<T: FromJson>(&mut self, list: List<T>, path: &str) -> Vec<T> {
         let items = self.value(list, path).unwrap_or_default().into_iter();
         items
             .filter_map(|item| match item.optional(path) {

@@ -8,7 +8,7 @@ use super::{
     Field, Meta, Metadata, Problems, Wire,
     field::{List, keywords, mappings},
     intern::intern,
-    ports::{Port, service_ports},
+    ports::{WirePort, service_ports},
     service::{Affinity, AffinityConfig, affinity, finish, one_per_family, policy},
     slice::IMPORT_NAME,
 };
@@ -22,30 +22,30 @@ use crate::{
 pub struct Import {
     api_version: Field<Name>,
     metadata: Field<Metadata>,
-    spec: Field<Spec>,
-    status: Field<Status>,
+    spec: Field<ImportSpec>,
+    status: Field<ImportStatus>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
-    r#type: Field<Type>,
+struct ImportSpec {
+    r#type: Field<ImportType>,
     ips: List<IpAddr>,
-    ports: List<Port>,
+    ports: List<WirePort>,
     internal_traffic_policy: Field<TrafficPolicy>,
     session_affinity: Field<Affinity>,
     session_affinity_config: Field<AffinityConfig>,
 }
 
 #[derive(PartialEq)]
-enum Type {
+enum ImportType {
     ClusterSetIp,
     Headless,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct ImportStatus {
     clusters: List<Cluster>,
 }
 
@@ -55,9 +55,9 @@ struct Cluster {
     cluster: Field<Name>,
 }
 
-mappings!(Import, Spec, Status, Cluster);
-keywords!(Type, "ClusterSetIP or Headless", {
-    "ClusterSetIP" => Type::ClusterSetIp, "Headless" => Type::Headless,
+mappings!(Import, ImportSpec, ImportStatus, Cluster);
+keywords!(ImportType, "ClusterSetIP or Headless", {
+    "ClusterSetIP" => ImportType::ClusterSetIp, "Headless" => ImportType::Headless,
 });
 
 impl Wire for Import {
@@ -72,7 +72,7 @@ impl Wire for Import {
             return Ok(None);
         }
         let spec = self.spec.required("spec")?;
-        let headless = spec.r#type.optional("spec.type")? == Some(Type::Headless);
+        let headless = spec.r#type.optional("spec.type")? == Some(ImportType::Headless);
         let mut found = Problems::default();
         let problems = &mut found;
         let mut service = model::Service::new(meta.key.clone());

@@ -13,7 +13,7 @@ pub fn intern(text: &str) -> Name {
 #[derive(Default)]
 struct Pool {
     names: HashSet<Name>,
-    sweep_at: usize,
+    prune_at: usize,
 }
 
 impl Pool {
@@ -21,10 +21,10 @@ impl Pool {
         if let Some(name) = self.names.get(text) {
             return name.clone();
         }
-        // Sweeping only when the pool has doubled keeps the cost per name constant.
-        if self.names.len() >= self.sweep_at {
+        // Pruning only when the pool has doubled keeps the cost per name constant.
+        if self.names.len() >= self.prune_at {
             self.names.retain(|name| Name::strong_count(name) > Some(1));
-            self.sweep_at = (self.names.len() * 2).max(256);
+            self.prune_at = (self.names.len() * 2).max(256);
         }
         let name = Name::from(text);
         self.names.insert(name.clone());

@@ -7,7 +7,7 @@ use serde::{
 };
 
 use super::{
-    field::{Field, Shape, mappings},
+    field::{Field, FromJson, mappings},
     intern::intern,
 };
 use crate::{
@@ -30,7 +30,7 @@ pub struct Metadata {
 
 mappings!(Metadata);
 
-impl Shape for Timestamp {
+impl FromJson for Timestamp {
     const EXPECTED: &'static str = "a time";
 
     fn from_text(text: &str) -> Option<Self> {
@@ -128,7 +128,7 @@ impl Tags {
     }
 }
 
-impl Shape for Tags {
+impl FromJson for Tags {
     const EXPECTED: &'static str = "a mapping";
 
     fn from_map<'de, A: MapAccess<'de>>(mut map: A) -> Result<Option<Self>, A::Error> {
@@ -145,7 +145,7 @@ impl Shape for Tags {
 
 struct WantedKey(Option<String>);
 
-impl Shape for WantedKey {
+impl FromJson for WantedKey {
     const EXPECTED: &'static str = "text";
 
     fn from_text(key: &str) -> Option<Self> {
@@ -171,7 +171,7 @@ impl Shape for WantedKey {
 /// Text, or in a file a YAML list, which is read as one item on each line.
 struct TagValue(String);
 
-impl Shape for TagValue {
+impl FromJson for TagValue {
     const EXPECTED: &'static str = "text";
 
     fn from_text(text: &str) -> Option<Self> {

@@ -19,7 +19,7 @@ mod tests;
 use serde::Deserialize;
 
 use self::{
-    field::{Field, Problems, Shape},
+    field::{Field, FromJson, Problems},
     meta::{Meta, Metadata},
 };
 pub use self::{
@@ -28,7 +28,7 @@ pub use self::{
 use crate::model::{Kind, Object, ObjectKey, Origin};
 
 /// The wire form of one kind of object.
-pub trait Wire: Shape + Send + 'static {
+pub trait Wire: FromJson + Send + 'static {
     const KIND: Kind;
     /// For the kinds that are listed in protobuf.
     const PROTOBUF: Option<protobuf::schema::Schema> = None;

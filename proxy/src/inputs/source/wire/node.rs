@@ -17,13 +17,13 @@ use crate::{
 #[serde(default)]
 pub struct Node {
     metadata: Field<Metadata>,
-    spec: Field<Spec>,
-    status: Field<Status>,
+    spec: Field<NodeSpec>,
+    status: Field<NodeStatus>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Spec {
+struct NodeSpec {
     #[serde(rename = "podCIDR")]
     pod_cidr: Field<IpNet>,
     #[serde(rename = "podCIDRs")]
@@ -39,7 +39,7 @@ struct Taint {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct NodeStatus {
     addresses: List<Address>,
 }
 
@@ -50,7 +50,7 @@ struct Address {
     address: Field<std::net::IpAddr>,
 }
 
-mappings!(Node, Spec, Taint, Status, Address);
+mappings!(Node, NodeSpec, Taint, NodeStatus, Address);
 
 impl Wire for Node {
     const KIND: Kind = Kind::Node;

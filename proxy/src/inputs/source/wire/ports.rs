@@ -10,7 +10,7 @@ use crate::model::{Name, Origin, Protocol, ServicePort, SlicePort};
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Port {
+pub struct WirePort {
     name: Field<Name>,
     protocol: Field<Protocol>,
     port: Field<u16>,
@@ -18,13 +18,13 @@ pub struct Port {
     node_port: Field<u16>,
 }
 
-mappings!(Port);
+mappings!(WirePort);
 keywords!(Protocol, "TCP, UDP or SCTP", {
     "TCP" => Protocol::Tcp, "UDP" => Protocol::Udp, "SCTP" => Protocol::Sctp,
 });
 
 pub fn service_ports(
-    list: List<Port>,
+    list: List<WirePort>,
     node_ports: bool,
     problems: &mut Problems,
 ) -> Box<[ServicePort]> {
@@ -48,7 +48,7 @@ pub fn service_ports(
 }
 
 fn service_port(
-    port: Port,
+    port: WirePort,
     node_ports: bool,
     problems: &mut Problems,
 ) -> Result<ServicePort, String> {
@@ -73,14 +73,18 @@ fn service_port(
     })
 }
 
-pub fn slice_ports(list: List<Port>, origin: Origin, problems: &mut Problems) -> Box<[SlicePort]> {
+pub fn slice_ports(
+    list: List<WirePort>,
+    origin: Origin,
+    problems: &mut Problems,
+) -> Box<[SlicePort]> {
     let ports = problems.items(list, "ports").into_iter();
     ports
         .filter_map(|port| problems.keep(slice_port(port, origin)).flatten())
         .collect()
 }
 
-fn slice_port(port: Port, origin: Origin) -> Result<Option<SlicePort>, String> {
+fn slice_port(port: WirePort, origin: Origin) -> Result<Option<SlicePort>, String> {
     let protocol = port.protocol.optional("ports[].protocol")?;
     let number = port
         .port

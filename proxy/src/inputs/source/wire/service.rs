@@ -7,9 +7,9 @@ use serde::Deserialize;
 use thin_vec::ThinVec;
 
 use super::{
-    Field, Meta, Metadata, Problems, Shape, Wire,
+    Field, FromJson, Meta, Metadata, Problems, Wire,
     field::{List, keywords, mappings},
-    ports::{Port, service_ports},
+    ports::{WirePort, service_ports},
     protobuf::{schema, schema::Schema},
 };
 use crate::{
@@ -24,19 +24,19 @@ const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 #[serde(default)]
 pub struct Service {
     metadata: Field<Metadata>,
-    spec: Field<Spec>,
-    status: Field<Status>,
+    spec: Field<ServiceSpec>,
+    status: Field<ServiceStatus>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
-    r#type: Field<Type>,
+struct ServiceSpec {
+    r#type: Field<ServiceType>,
     #[serde(rename = "clusterIP")]
     cluster_ip: Field<ClusterIp>,
     #[serde(rename = "clusterIPs")]
     cluster_ips: List<ClusterIp>,
-    ports: List<Port>,
+    ports: List<WirePort>,
     #[serde(rename = "externalIPs")]
     external_ips: List<IpAddr>,
     load_balancer_source_ranges: List<IpNet>,
@@ -48,7 +48,7 @@ struct Spec {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Type {
+enum ServiceType {
     ClusterIp,
     NodePort,
     LoadBalancer,
@@ -80,7 +80,7 @@ struct Timeout(u32);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
+struct ServiceStatus {
     load_balancer: Field<LoadBalancer>,
 }
 
@@ -104,18 +104,18 @@ enum IpMode {
 
 mappings!(
     Service,
-    Spec,
+    ServiceSpec,
     AffinityConfig,
     ClientIpConfig,
-    Status,
+    ServiceStatus,
     LoadBalancer,
     Ingress
 );
-keywords!(Type, "ClusterIP, NodePort, LoadBalancer or ExternalName", {
-    "ClusterIP" => Type::ClusterIp,
-    "NodePort" => Type::NodePort,
-    "LoadBalancer" => Type::LoadBalancer,
-    "ExternalName" => Type::ExternalName,
+keywords!(ServiceType, "ClusterIP, NodePort, LoadBalancer or ExternalName", {
+    "ClusterIP" => ServiceType::ClusterIp,
+    "NodePort" => ServiceType::NodePort,
+    "LoadBalancer" => ServiceType::LoadBalancer,
+    "ExternalName" => ServiceType::ExternalName,
 });
 keywords!(TrafficPolicy, "Cluster or Local", {
     "Cluster" => TrafficPolicy::Cluster, "Local" => TrafficPolicy::Local,
@@ -123,7 +123,7 @@ keywords!(TrafficPolicy, "Cluster or Local", {
 keywords!(Affinity, "None or ClientIP", { "None" => Affinity::None, "ClientIP" => Affinity::ClientIp });
 keywords!(IpMode, "VIP or Proxy", { "VIP" => IpMode::Vip, "Proxy" => IpMode::Proxy });
 
-impl Shape for ClusterIp {
+impl FromJson for ClusterIp {
     const EXPECTED: &'static str = "an IP address or None";
 
     fn from_text(text: &str) -> Option<Self> {
@@ -132,7 +132,7 @@ impl Shape for ClusterIp {
     }
 }
 
-impl Shape for Timeout {
+impl FromJson for Timeout {
     const EXPECTED: &'static str = "1 to 86400 seconds";
 
     fn from_text(text: &str) -> Option<Self> {
@@ -158,8 +158,8 @@ impl Wire for Service {
         let mut service = model::Service::new(meta.key.clone());
         let kind = problems
             .value(spec.r#type, "spec.type")
-            .unwrap_or(Type::ClusterIp);
-        let node_ports = matches!(kind, Type::NodePort | Type::LoadBalancer);
+            .unwrap_or(ServiceType::ClusterIp);
+        let node_ports = matches!(kind, ServiceType::NodePort | ServiceType::LoadBalancer);
         service.ports = service_ports(spec.ports, node_ports, problems);
         service.affinity = affinity(
             spec.session_affinity,
@@ -176,7 +176,7 @@ impl Wire for Service {
         let all = problems.items(spec.cluster_ips, "spec.clusterIPs");
         let addresses: Vec<_> = first.into_iter().chain(all).map(|ip| ip.0).collect();
         let headless = addresses.first() == Some(&None);
-        if headless || kind == Type::ExternalName {
+        if headless || kind == ServiceType::ExternalName {
             return Ok(Some(finish(service, meta, found)));
         }
         service.cluster_ips = one_per_family(addresses.into_iter().flatten());
@@ -188,7 +188,7 @@ impl Wire for Service {
                 problems,
             );
         }
-        if kind == Type::LoadBalancer {
+        if kind == ServiceType::LoadBalancer {
             service.load_balancer_ips = ingress_ips(self.status, problems);
             service.source_ranges = source_ranges(spec.load_balancer_source_ranges, problems);
             service.health_check_port = problems
@@ -259,14 +259,14 @@ fn distinct(mut addresses: Vec<IpAddr>) -> ThinVec<IpAddr> {
     addresses.into()
 }
 
-fn ingress_ips(status: Field<Status>, problems: &mut Problems) -> ThinVec<IpAddr> {
+fn ingress_ips(status: Field<ServiceStatus>, problems: &mut Problems) -> ThinVec<IpAddr> {
     let status = problems.value(status, "status").unwrap_or_default();
     let balancer = problems.value(status.load_balancer, "status.loadBalancer");
     let entries = problems.items(
         balancer.unwrap_or_default().ingress,
         "status.loadBalancer.ingress",
     );
-    let captured = entries.into_iter().filter_map(|entry| {
+    let served = entries.into_iter().filter_map(|entry| {
         // A mode that we do not know may mean that the balancer must see the traffic.
         match problems.keep(
             entry
@@ -279,7 +279,7 @@ fn ingress_ips(status: Field<Status>, problems: &mut Problems) -> ThinVec<IpAddr
             Some(IpMode::Proxy) => None,
         }
     });
-    distinct(captured.collect())
+    distinct(served.collect())
 }
 
 /// A family with no range is open to all. An unreadable range may have been a family's only one,

@@ -16,16 +16,16 @@ use crate::{
 #[serde(default)]
 pub struct ServiceCidr {
     metadata: Field<Metadata>,
-    spec: Field<Spec>,
+    spec: Field<ServiceCidrSpec>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Spec {
+struct ServiceCidrSpec {
     cidrs: List<IpNet>,
 }
 
-mappings!(ServiceCidr, Spec);
+mappings!(ServiceCidr, ServiceCidrSpec);
 
 impl Wire for ServiceCidr {
     const KIND: Kind = Kind::ServiceCidr;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::{
     Field, Meta, Metadata, Problems, Wire,
     field::{List, keywords, mappings},
-    ports::{Port, slice_ports},
+    ports::{WirePort, slice_ports},
     protobuf::{schema, schema::Schema},
 };
 use crate::{
@@ -23,8 +23,8 @@ pub const IMPORT_NAME: &str = "multicluster.kubernetes.io/service-name";
 pub struct Slice {
     metadata: Field<Metadata>,
     address_type: Field<AddressType>,
-    ports: List<Port>,
-    endpoints: List<Endpoint>,
+    ports: List<WirePort>,
+    endpoints: List<WireEndpoint>,
 }
 
 enum AddressType {
@@ -34,7 +34,7 @@ enum AddressType {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Endpoint {
+struct WireEndpoint {
     addresses: List<IpAddr>,
     conditions: Field<Conditions>,
     node_name: Field<Name>,
@@ -63,7 +63,7 @@ struct Hint {
     name: Field<Name>,
 }
 
-mappings!(Slice, Endpoint, Conditions, Hints, Hint);
+mappings!(Slice, WireEndpoint, Conditions, Hints, Hint);
 keywords!(AddressType, "IPv4, IPv6 or FQDN", {
     "IPv4" => AddressType::Ip(Family::V4),
     "IPv6" => AddressType::Ip(Family::V6),
@@ -85,9 +85,9 @@ impl Wire for Slice {
             None => None,
         };
         let mut problems = Problems::default();
-        let listed = self.endpoints.optional("endpoints")?.unwrap_or_default();
-        let mut endpoints = Vec::with_capacity(listed.len());
-        endpoints.extend(listed.into_iter().filter_map(|item| {
+        let items = self.endpoints.optional("endpoints")?.unwrap_or_default();
+        let mut endpoints = Vec::with_capacity(items.len());
+        endpoints.extend(items.into_iter().filter_map(|item| {
             let endpoint = item
                 .required("endpoints[]")
                 .and_then(|item| item.convert(family));
@@ -112,7 +112,7 @@ impl Wire for Slice {
     }
 }
 
-impl Endpoint {
+impl WireEndpoint {
     /// An endpoint whose address or conditions cannot be read gets no traffic.
     fn convert(self, family: Option<Family>) -> Result<Option<model::Endpoint>, String> {
         let addresses = self.addresses.optional("endpoints[].addresses")?;

@@ -74,7 +74,7 @@ fn a_load_balancer_keeps_what_forwarding_needs() {
     let ports: Vec<_> = service
         .ports
         .iter()
-        .map(|it| (it.port, it.target_port, it.node_port))
+        .map(|port| (port.port, port.target_port, port.node_port))
         .collect();
     assert_eq!(ports, [(80, Some(8080), Some(30080)), (53, None, None)]);
 }
@@ -159,13 +159,13 @@ fn slices_follow_kube_proxys_rules_for_what_is_unset() {
     let slice = slice_of(mixed_slice());
     assert_eq!(shown(slice.ports.iter().map(|port| port.port)), "80");
     assert_eq!(
-        shown(slice.endpoints.iter().map(|it| it.address)),
+        shown(slice.endpoints.iter().map(|endpoint| endpoint.address)),
         "10.0.0.1 10.0.0.2"
     );
     let conditions: Vec<_> = slice
         .endpoints
         .iter()
-        .map(|it| (it.ready, it.serving, it.terminating))
+        .map(|endpoint| (endpoint.ready, endpoint.serving, endpoint.terminating))
         .collect();
     assert_eq!(conditions, [(true, true, false), (false, true, false)]);
     assert_eq!(
@@ -320,15 +320,15 @@ fn a_nodes_internal_address_comes_first() {
 }
 
 /// Replaces the value that `path` picks out by position.
-fn damage(value: &mut Value, path: &[usize], junk: Value) {
+fn damage(value: &mut Value, path: &[usize], garbage: Value) {
     let mut children: Vec<&mut Value> = match value {
         Value::Object(fields) => fields.values_mut().collect(),
         Value::Array(items) => items.iter_mut().collect(),
         _ => Vec::new(),
     };
     match (path.split_first(), children.len()) {
-        (Some((step, rest)), count @ 1..) => damage(children[step % count], rest, junk),
-        _ => *value = junk,
+        (Some((step, rest)), count @ 1..) => damage(children[step % count], rest, garbage),
+        _ => *value = garbage,
     }
 }
 
@@ -338,9 +338,9 @@ proptest! {
     /// `decode` unwraps the deserialiser's result, so this shows that no value can fail a list.
     #[test]
     fn any_value_in_any_place_decodes(path in prop::collection::vec(0..20usize, 0..6), text in ".{0,8}", which in 0..8usize) {
-        let junk = [json!(null), json!(-1), json!(1e99), json!(u64::MAX), json!(true), json!([[text]]), json!({&text: []}), json!(text)];
+        let garbage = [json!(null), json!(-1), json!(1e99), json!(u64::MAX), json!(true), json!([[text]]), json!({&text: []}), json!(text)];
         let damaged = |mut value: Value| {
-            damage(&mut value, &path, junk[which].clone());
+            damage(&mut value, &path, garbage[which].clone());
             value
         };
         decode::<Service>(&damaged(balancer()));

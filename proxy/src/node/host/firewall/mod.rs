@@ -33,7 +33,7 @@ impl Needs {
         let opening = |nft: &str, iptables: &str, words: &[&str]| Opening {
             nft: nft.into(),
             iptables: iptables.into(),
-            words: words.iter().map(|it| (*it).into()).collect(),
+            words: words.iter().map(|word| (*word).into()).collect(),
         };
         if self.path == DataPath::Nftables {
             return vec![opening(

@@ -34,7 +34,9 @@ const MARK: &str = "KUBE-MARK-MASQ";
 const MASQUERADE: &str = "KUBE-POSTROUTING";
 
 pub(super) fn is_kube_proxys(chain: &str) -> bool {
-    let hash = PREFIXES.iter().find_map(|it| chain.strip_prefix(it));
+    let hash = PREFIXES
+        .iter()
+        .find_map(|prefix| chain.strip_prefix(prefix));
     NAMES.contains(&chain) || hash.is_some_and(|hash| hash.len() == 16)
 }
 
@@ -60,16 +62,16 @@ impl Removal {
     /// `jumps` must hold at least those from the chains that are not kube-proxy's. `None` if there
     /// is nothing to delete.
     pub fn plan(mut chains: Vec<String>, mut jumps: Vec<Jump>) -> Option<Self> {
-        jumps.retain(|it| is_kube_proxys(&it.to) && !is_kube_proxys(&it.from));
+        jumps.retain(|jump| is_kube_proxys(&jump.to) && !is_kube_proxys(&jump.from));
         // kube-proxy itself jumps to it only from its own chains.
-        let lent = jumps.iter().any(|it| it.to == MARK);
+        let lent = jumps.iter().any(|jump| jump.to == MARK);
         let stays = |chain: &str| lent && [MARK, MASQUERADE].contains(&chain);
-        jumps.retain(|it| !stays(&it.to));
-        chains.retain(|it| is_kube_proxys(it) && !stays(it));
+        jumps.retain(|jump| !stays(&jump.to));
+        chains.retain(|chain| is_kube_proxys(chain) && !stays(chain));
         let (jumps, foreign): (Vec<_>, Vec<_>) =
-            (jumps.into_iter()).partition(|it| BUILT_IN.contains(&it.from.as_str()));
+            (jumps.into_iter()).partition(|jump| BUILT_IN.contains(&jump.from.as_str()));
         let (named, chains): (_, Vec<_>) =
-            (chains.into_iter()).partition(|chain| foreign.iter().any(|it| it.to == *chain));
+            (chains.into_iter()).partition(|chain| foreign.iter().any(|jump| jump.to == *chain));
         (!chains.is_empty()).then_some(Self {
             jumps,
             named,
@@ -91,10 +93,10 @@ mod tests {
             to: to.to_string(),
             rule: Vec::new(),
         };
-        let chains = chains.iter().map(|it| it.to_string()).collect();
+        let chains = chains.iter().map(|chain| chain.to_string()).collect();
         let removal = Removal::plan(chains, jumps.iter().map(jump).collect())?;
-        let targets = removal.jumps.into_iter().map(|it| it.to).collect();
-        Some([removal.chains, removal.named, targets].map(|it: Vec<_>| it.join(" ")))
+        let targets = removal.jumps.into_iter().map(|jump| jump.to).collect();
+        Some([removal.chains, removal.named, targets].map(|names: Vec<_>| names.join(" ")))
     }
 
     #[test]

@@ -65,7 +65,7 @@ impl Ipsets {
             return Ok(found);
         }
         let names = request(LIST).bytes(FLAGS, &NAMES_ONLY.to_be_bytes());
-        for name in names.dump(|it| find(it, SET_NAME).map(|it| text(it).to_owned()))? {
+        for name in names.dump(|set| find(set, SET_NAME).map(|name| text(name).to_owned()))? {
             let Some((family, stem)) = split(&name) else {
                 continue;
             };
@@ -73,9 +73,9 @@ impl Ipsets {
             if FRONTENDS.contains(&stem) {
                 found
                     .frontends
-                    .extend(list.dump(|it| entries(it, frontend))?);
-            } else if let Some((_, protocol)) = NODE_PORTS.iter().find(|(it, _)| *it == stem) {
-                let ports = list.dump(|it| entries(it, port))?.into_iter();
+                    .extend(list.dump(|message| entries(message, frontend))?);
+            } else if let Some((_, protocol)) = NODE_PORTS.iter().find(|(name, _)| *name == stem) {
+                let ports = list.dump(|message| entries(message, port))?.into_iter();
                 (found.node_ports).extend(ports.map(|port| (family, *protocol, port)));
             }
             found.names.push(name);
@@ -110,13 +110,13 @@ fn request(command: i32) -> Request {
 fn split(name: &str) -> Option<(Family, &str)> {
     let rest = name.strip_prefix("KUBE-")?;
     let (family, stem) =
-        (rest.strip_prefix("6-")).map_or((Family::V4, rest), |it| (Family::V6, it));
-    (STEMS.iter().any(|it| stem.starts_with(it))).then_some((family, stem))
+        (rest.strip_prefix("6-")).map_or((Family::V4, rest), |rest| (Family::V6, rest));
+    (STEMS.iter().any(|known| stem.starts_with(known))).then_some((family, stem))
 }
 
 fn entries<T>(message: &[u8], decode: fn(&[u8]) -> Option<T>) -> Vec<T> {
     let entries = attributes(find(message, ENTRIES).unwrap_or_default());
-    entries.filter_map(|(_, it)| decode(it)).collect()
+    entries.filter_map(|(_, entry)| decode(entry)).collect()
 }
 
 fn port(entry: &[u8]) -> Option<u16> {

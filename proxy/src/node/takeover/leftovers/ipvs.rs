@@ -20,7 +20,7 @@ use crate::{
 /// Also long enough for a connection that was being set up to show as open.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Balancer {
+pub(super) struct IpvsLeftovers {
     /// Without those that we have adopted.
     pub frontends: Vec<Socket>,
     bound: HashSet<IpAddr>,
@@ -28,11 +28,11 @@ pub(super) struct Balancer {
     client: Option<Client>,
 }
 
-impl Balancer {
+impl IpvsLeftovers {
     pub async fn survey(ipsets: &Ipsets) -> anyhow::Result<Self> {
         let routing = Routing::open()?;
         let interfaces = routing.interfaces().await?;
-        let listed = |frontend: &Socket| {
+        let is_in_ipsets = |frontend: &Socket| {
             let node_port = (frontend.family(), frontend.protocol, frontend.port);
             ipsets.frontends.contains(frontend)
                 || ipsets.node_ports.contains(&node_port)
@@ -43,9 +43,17 @@ impl Balancer {
             client = ipvs_if_loaded().await?;
         }
         if let Some(client) = &mut client {
-            let servers = client.services().await?.into_iter().map(|it| it.service);
-            let untagged = servers.filter(|it| !it.flags.contains(TAG));
-            frontends.extend(untagged.filter_map(|it| frontend_of(it.id)).filter(listed));
+            let servers = client
+                .services()
+                .await?
+                .into_iter()
+                .map(|entry| entry.service);
+            let untagged = servers.filter(|server| !server.flags.contains(TAG));
+            frontends.extend(
+                untagged
+                    .filter_map(|server| frontend_of(server.id))
+                    .filter(is_in_ipsets),
+            );
         }
         Ok(Self {
             frontends,
@@ -76,7 +84,7 @@ impl Balancer {
             if let Some(client) = &mut self.client {
                 let overdue = Instant::now() >= deadline;
                 for frontend in std::mem::take(&mut self.frontends) {
-                    match retire(client, frontend, overdue).await {
+                    match delete_if_drained(client, frontend, overdue).await {
                         Ok(true) | Err(Error::NoSuchService) => {}
                         Ok(false) => self.frontends.push(frontend),
                         Err(error) => {
@@ -85,8 +93,15 @@ impl Balancer {
                     }
                 }
             }
-            let needed: HashSet<_> = self.frontends.iter().map(|it| it.address).collect();
-            let unneeded: Vec<_> = self.bound.extract_if(|it| !needed.contains(it)).collect();
+            let needed: HashSet<_> = self
+                .frontends
+                .iter()
+                .map(|frontend| frontend.address)
+                .collect();
+            let unneeded: Vec<_> = self
+                .bound
+                .extract_if(|address| !needed.contains(address))
+                .collect();
             self.routing.unbind(&unneeded).await?;
             if self.frontends.is_empty() {
                 return self.routing.inherit_link(path == DataPath::Ipvs).await;
@@ -102,13 +117,23 @@ impl Balancer {
 }
 
 /// Returns false if it must stay for its connections.
-async fn retire(client: &mut Client, frontend: Socket, overdue: bool) -> Result<bool, Error> {
+async fn delete_if_drained(
+    client: &mut Client,
+    frontend: Socket,
+    overdue: bool,
+) -> Result<bool, Error> {
     let id = service_id(frontend);
-    if !overdue && client.servers(id).await?.iter().any(|it| it.active > 0) {
+    if !overdue
+        && client
+            .servers(id)
+            .await?
+            .iter()
+            .any(|server| server.active > 0)
+    {
         return Ok(false);
     }
     // A new Service may have adopted it meanwhile.
-    if (client.service(id).await?).is_none_or(|it| it.service.flags.contains(TAG)) {
+    if (client.service(id).await?).is_none_or(|entry| entry.service.flags.contains(TAG)) {
         return Ok(true);
     }
     let failures = client.apply(&[Request::DeleteService(id)]).await?;

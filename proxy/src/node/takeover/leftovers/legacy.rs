@@ -11,31 +11,31 @@ use super::chains::{Jump, Removal, TABLES};
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A table that holds chains of kube-proxy's.
-pub(super) struct Table {
+pub(super) struct LegacyTable {
     /// `ip` or `ip6`.
     family: &'static str,
     name: &'static str,
     pub removal: Removal,
 }
 
-impl fmt::Display for Table {
+impl fmt::Display for LegacyTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "legacy {}tables table {}", self.family, self.name)
     }
 }
 
 /// Reads only the tables that exist, since reading one would create it.
-pub(super) async fn survey() -> Vec<Table> {
+pub(super) async fn survey() -> Vec<LegacyTable> {
     let mut found = Vec::new();
     for family in ["ip", "ip6"] {
         let names = std::fs::read_to_string(format!("/proc/net/{family}_tables_names"));
         let names = names.unwrap_or_default();
         for name in TABLES {
-            if !names.lines().any(|it| it == name) {
+            if !names.lines().any(|line| line == name) {
                 continue;
             }
             match run(format!("{family}tables-legacy-save"), &["-t", name], &[]).await {
-                Ok(saved) => found.extend(parse(&saved).map(|removal| Table {
+                Ok(saved) => found.extend(parse(&saved).map(|removal| LegacyTable {
                     family,
                     name,
                     removal,
@@ -50,7 +50,7 @@ pub(super) async fn survey() -> Vec<Table> {
 }
 
 fn parse(saved: &str) -> Option<Removal> {
-    let chains = (saved.lines()).filter_map(|it| it.strip_prefix(':')?.split(' ').next());
+    let chains = (saved.lines()).filter_map(|line| line.strip_prefix(':')?.split(' ').next());
     let jumps = saved.lines().filter_map(|line| {
         let rule = line.strip_prefix("-A ")?;
         // A jump to a chain takes no options, so it ends the line.
@@ -65,7 +65,7 @@ fn parse(saved: &str) -> Option<Removal> {
     Removal::plan(chains.map(String::from).collect(), jumps.collect())
 }
 
-impl Table {
+impl LegacyTable {
     pub async fn remove(&self) -> anyhow::Result<()> {
         let program = format!("{}tables-legacy-restore", self.family);
         let script = script(self.name, &self.removal);
@@ -81,9 +81,14 @@ fn script(table: &str, removal: &Removal) -> String {
         chains,
     } = removal;
     let lines: String = (jumps.iter())
-        .map(|it| format!("-D {}\n", String::from_utf8_lossy(&it.rule)))
-        .chain(named.iter().chain(chains).map(|it| format!("-F {it}\n")))
-        .chain(chains.iter().map(|it| format!("-X {it}\n")))
+        .map(|jump| format!("-D {}\n", String::from_utf8_lossy(&jump.rule)))
+        .chain(
+            named
+                .iter()
+                .chain(chains)
+                .map(|chain| format!("-F {chain}\n")),
+        )
+        .chain(chains.iter().map(|chain| format!("-X {chain}\n")))
         .collect();
     format!("*{table}\n{lines}COMMIT\n")
 }

@@ -11,7 +11,7 @@ use std::{collections::HashSet, time::Duration};
 use anyhow::Context;
 use tokio::task::spawn_blocking;
 
-use self::{chains::Removal, ipsets::Ipsets, ipvs::Balancer};
+use self::{chains::Removal, ipsets::Ipsets, ipvs::IpvsLeftovers};
 use crate::model::{DataPath, Socket};
 
 /// On the IPVS path only deleted Services have connections to wait for, and kube-proxy's filter
@@ -20,13 +20,13 @@ const SHORT_DRAIN: Duration = Duration::from_secs(2);
 
 pub struct Leftovers {
     rules: Rules,
-    legacy: Vec<legacy::Table>,
-    balancer: Balancer,
+    legacy: Vec<legacy::LegacyTable>,
+    ipvs: IpvsLeftovers,
 }
 
 /// What is read and removed with blocking calls.
 struct Rules {
-    tables: Vec<nftables::Family>,
+    tables: Vec<nftables::TableFamily>,
     iptables: Vec<nftables::Iptables>,
     ipsets: Ipsets,
 }
@@ -57,7 +57,7 @@ impl Leftovers {
     pub async fn survey() -> anyhow::Result<Self> {
         let rules = spawn_blocking(Rules::survey).await??;
         Ok(Self {
-            balancer: Balancer::survey(&rules.ipsets).await?,
+            ipvs: IpvsLeftovers::survey(&rules.ipsets).await?,
             legacy: legacy::survey().await,
             rules,
         })
@@ -72,35 +72,40 @@ impl Leftovers {
         let Self {
             rules,
             legacy,
-            balancer,
+            ipvs,
         } = self;
         let chains = |removal: &Removal, table: &dyn std::fmt::Display| {
             format!("{} in {table}", count(removal.chains.len(), "chain"))
         };
         let tables = rules.tables.iter();
         (tables.map(|family| format!("nftables table {family} kube-proxy")))
-            .chain(rules.iptables.iter().map(|it| chains(&it.removal, it)))
-            .chain(legacy.iter().map(|it| chains(&it.removal, it)))
-            .chain(balancer.describe())
+            .chain(
+                rules
+                    .iptables
+                    .iter()
+                    .map(|table| chains(&table.removal, table)),
+            )
+            .chain(legacy.iter().map(|table| chains(&table.removal, table)))
+            .chain(ipvs.describe())
             .chain(rules.ipsets.describe())
             .collect()
     }
 
     pub(super) fn frontends(&self) -> HashSet<Socket> {
-        self.balancer.frontends.iter().copied().collect()
+        self.ipvs.frontends.iter().copied().collect()
     }
 
     /// Removes all but the virtual servers that are ours by now, and returns what there was.
     pub(super) async fn remove(path: DataPath, drain: Duration) -> anyhow::Result<Vec<String>> {
         let mut found = Self::survey().await?;
         let description = found.describe();
-        if !found.balancer.describe().is_empty() {
+        if !found.ipvs.describe().is_empty() {
             let drain = match path {
                 DataPath::Ipvs => drain.min(SHORT_DRAIN),
                 DataPath::Nftables => drain,
             };
             // Before the rules, which keep the host's servers off the bound addresses.
-            found.balancer.remove(path, drain).await?;
+            found.ipvs.remove(path, drain).await?;
             found = Self::survey().await?;
         }
         for table in &found.legacy {

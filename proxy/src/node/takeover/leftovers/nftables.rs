@@ -24,9 +24,9 @@ const OWN_TABLE: &str = "kube-proxy";
 const REQUESTS_PER_TRANSACTION: usize = 1000;
 
 #[derive(Clone, Copy)]
-pub(super) struct Family(i32);
+pub(super) struct TableFamily(i32);
 
-impl fmt::Display for Family {
+impl fmt::Display for TableFamily {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.0 {
             libc::NFPROTO_IPV4 => "ip",
@@ -35,7 +35,7 @@ impl fmt::Display for Family {
     }
 }
 
-impl Family {
+impl TableFamily {
     fn request(self, command: i32, table: &str) -> Request {
         Request::nftables(command, self.0).string(TABLE, table)
     }
@@ -43,7 +43,7 @@ impl Family {
 
 /// An iptables table that holds chains of kube-proxy's.
 pub(super) struct Iptables {
-    family: Family,
+    family: TableFamily,
     table: &'static str,
     pub removal: Removal,
 }
@@ -55,21 +55,26 @@ impl fmt::Display for Iptables {
 }
 
 /// The families that have a table of kube-proxy's own, and the iptables tables with its chains.
-pub(super) fn survey() -> io::Result<(Vec<Family>, Vec<Iptables>)> {
+pub(super) fn survey() -> io::Result<(Vec<TableFamily>, Vec<Iptables>)> {
     let (mut own, mut shared) = (Vec::new(), Vec::new());
-    for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6].map(Family) {
+    for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6].map(TableFamily) {
         let tables = Request::nftables(libc::NFT_MSG_GETTABLE, family.0);
-        let tables = tables.dump(|it| string(it, TABLE))?;
-        own.extend(tables.iter().any(|it| it == OWN_TABLE).then_some(family));
-        if !tables.iter().any(|it| TABLES.contains(&it.as_str())) {
+        let tables = tables.dump(|table| string(table, TABLE))?;
+        own.extend(
+            tables
+                .iter()
+                .any(|name| name == OWN_TABLE)
+                .then_some(family),
+        );
+        if !tables.iter().any(|name| TABLES.contains(&name.as_str())) {
             continue;
         }
         let chains = Request::nftables(libc::NFT_MSG_GETCHAIN, family.0);
-        let chains = chains.dump(|it| string(it, TABLE).zip(string(it, CHAIN_NAME)))?;
+        let chains = chains.dump(|chain| string(chain, TABLE).zip(string(chain, CHAIN_NAME)))?;
         for table in TABLES {
-            let chains = chains.iter().filter(|(it, _)| it == table);
+            let chains = chains.iter().filter(|(owner, _)| owner == table);
             let (theirs, others): (Vec<_>, _) =
-                (chains.map(|(_, name)| name.clone())).partition(|it| is_kube_proxys(it));
+                (chains.map(|(_, name)| name.clone())).partition(|name| is_kube_proxys(name));
             if theirs.is_empty() {
                 continue;
             }
@@ -90,13 +95,13 @@ pub(super) fn survey() -> io::Result<(Vec<Family>, Vec<Iptables>)> {
 }
 
 fn string(message: &[u8], kind: u16) -> Option<String> {
-    find(message, kind).map(|it| text(it).into())
+    find(message, kind).map(|value| text(value).into())
 }
 
 fn jump(rule: &[u8]) -> Option<Jump> {
     let target = attributes(find(rule, RULE_EXPRESSIONS)?)
-        .filter(|(_, it)| find(it, EXPRESSION_NAME).map(text) == Some("immediate"))
-        .find_map(|(_, it)| PATH_TO_TARGET.into_iter().try_fold(it, find))?;
+        .filter(|(_, expression)| find(expression, EXPRESSION_NAME).map(text) == Some("immediate"))
+        .find_map(|(_, expression)| PATH_TO_TARGET.into_iter().try_fold(expression, find))?;
     Some(Jump {
         from: string(rule, RULE_CHAIN)?,
         to: text(target).into(),
@@ -104,8 +109,9 @@ fn jump(rule: &[u8]) -> Option<Jump> {
     })
 }
 
-pub(super) fn remove_tables(families: &[Family]) -> io::Result<()> {
-    (families.iter()).try_for_each(|it| transact(&[it.request(libc::NFT_MSG_DELTABLE, OWN_TABLE)]))
+pub(super) fn remove_tables(families: &[TableFamily]) -> io::Result<()> {
+    (families.iter())
+        .try_for_each(|family| transact(&[family.request(libc::NFT_MSG_DELTABLE, OWN_TABLE)]))
 }
 
 impl Iptables {
@@ -119,7 +125,7 @@ impl Iptables {
         let rules_of = |chain: &String| request(libc::NFT_MSG_DELRULE).string(RULE_CHAIN, chain);
         let deletion = |chain: &String| request(libc::NFT_MSG_DELCHAIN).string(CHAIN_NAME, chain);
         let requests: Vec<_> = (jumps.iter())
-            .map(|it| rules_of(&it.from).bytes(RULE_HANDLE, &it.rule))
+            .map(|jump| rules_of(&jump.from).bytes(RULE_HANDLE, &jump.rule))
             .chain(named.iter().chain(chains).map(rules_of))
             .chain(chains.iter().map(deletion))
             .collect();

@@ -12,22 +12,22 @@ use super::words;
 
 const MAX_VALUE: usize = 4096;
 
-type Parsed<T> = Result<T, String>;
+type OptionValue<T> = Result<T, String>;
 
 pub fn number<T: FromStr + PartialOrd + Display>(
     value: &str,
     range: RangeInclusive<T>,
-) -> Parsed<T> {
+) -> OptionValue<T> {
     let number = value.trim().parse().ok().filter(|n| range.contains(n));
     number.ok_or_else(|| format!("a number from {} to {}", range.start(), range.end()))
 }
 
-pub fn interval(value: &str) -> Parsed<Duration> {
+pub fn interval(value: &str) -> OptionValue<Duration> {
     let range = Duration::from_millis(100)..=Duration::from_secs(3600);
     duration(value, range).ok_or_else(|| "a duration from 100ms to 1h".into())
 }
 
-pub fn timeout(value: &str) -> Parsed<Duration> {
+pub fn timeout(value: &str) -> OptionValue<Duration> {
     let range = Duration::from_millis(10)..=Duration::from_secs(60);
     duration(value, range).ok_or_else(|| "a duration from 10ms to 1m".into())
 }
@@ -47,7 +47,7 @@ fn duration(value: &str, range: RangeInclusive<Duration>) -> Option<Duration> {
 }
 
 /// Whether the value is `yes` rather than `no`.
-pub fn choice(value: &str, yes: &str, no: &str) -> Parsed<bool> {
+pub fn choice(value: &str, yes: &str, no: &str) -> OptionValue<bool> {
     match value.trim().to_ascii_lowercase() {
         value if value == yes => Ok(true),
         value if value == no => Ok(false),
@@ -56,21 +56,21 @@ pub fn choice(value: &str, yes: &str, no: &str) -> Parsed<bool> {
 }
 
 /// Text with escapes, or `hex:` and digits.
-pub fn bytes(value: &str) -> Parsed<Vec<u8>> {
+pub fn bytes(value: &str) -> OptionValue<Vec<u8>> {
     match value.split_at_checked(4) {
         Some((prefix, digits)) if prefix.eq_ignore_ascii_case("hex:") => bounded(hex(digits)?),
         _ => bounded(unescape(value)?),
     }
 }
 
-fn bounded(bytes: Vec<u8>) -> Parsed<Vec<u8>> {
+fn bounded(bytes: Vec<u8>) -> OptionValue<Vec<u8>> {
     if bytes.len() > MAX_VALUE {
         return Err(format!("at most {MAX_VALUE} bytes"));
     }
     Ok(bytes)
 }
 
-fn hex(digits: &str) -> Parsed<Vec<u8>> {
+fn hex(digits: &str) -> OptionValue<Vec<u8>> {
     let spacing = |byte: &u8| byte.is_ascii_whitespace() || *byte == b':';
     let mut digits = digits.bytes().filter(|byte| !spacing(byte)).peekable();
     let mut bytes = Vec::new();
@@ -85,7 +85,7 @@ fn hex_pair(digits: &mut impl Iterator<Item = u8>) -> Option<u8> {
     u8::try_from(digit()? * 16 + digit()?).ok()
 }
 
-fn unescape(value: &str) -> Parsed<Vec<u8>> {
+fn unescape(value: &str) -> OptionValue<Vec<u8>> {
     let mut input = value.bytes();
     let mut bytes = Vec::new();
     while let Some(byte) = input.next() {
@@ -107,13 +107,13 @@ fn unescape(value: &str) -> Parsed<Vec<u8>> {
 }
 
 /// One line of text, so that it cannot add lines to a request.
-pub fn text(value: &str) -> Parsed<String> {
+pub fn text(value: &str) -> OptionValue<String> {
     let text = String::from_utf8(bounded(unescape(value)?)?).ok();
     text.filter(|text| !text.contains(char::is_control))
         .ok_or_else(|| "text without line ends or other control characters".into())
 }
 
-pub fn path(value: &str) -> Parsed<String> {
+pub fn path(value: &str) -> OptionValue<String> {
     let mut path = text(value)?;
     if !path.starts_with('/') {
         path.insert(0, '/');
@@ -125,7 +125,7 @@ pub fn path(value: &str) -> Parsed<String> {
     Ok(path)
 }
 
-pub fn host(value: &str) -> Parsed<String> {
+pub fn host(value: &str) -> OptionValue<String> {
     if value.len() > 260 || value.contains('@') || Authority::from_str(value).is_err() {
         return Err("a host name with an optional port".into());
     }
@@ -138,12 +138,12 @@ pub fn name_of_host(host: &str) -> Option<String> {
     server_name(authority.host().trim_matches(['[', ']'])).ok()
 }
 
-pub fn server_name(value: &str) -> Parsed<String> {
+pub fn server_name(value: &str) -> OptionValue<String> {
     ServerName::try_from(value).map_err(|_| "a host name or an address")?;
     Ok(value.to_ascii_lowercase())
 }
 
-pub fn method(value: &str) -> Parsed<String> {
+pub fn method(value: &str) -> OptionValue<String> {
     let method = value.to_ascii_uppercase();
     if method.len() > 32 || method == "CONNECT" || Method::from_str(&method).is_err() {
         return Err("a method such as GET or HEAD, but not CONNECT".into());
@@ -152,7 +152,7 @@ pub fn method(value: &str) -> Parsed<String> {
 }
 
 /// The name in lower case, and the value.
-pub fn header(value: &str) -> Parsed<(String, String)> {
+pub fn header(value: &str) -> OptionValue<(String, String)> {
     const FORM: &str = r#"header="Name: value""#;
     let line = text(value)?;
     let (name, value) = line.split_once([':', '=']).ok_or(FORM)?;
@@ -174,7 +174,7 @@ pub fn header(value: &str) -> Parsed<(String, String)> {
     Ok((name.to_string(), value.into()))
 }
 
-pub fn statuses(mut value: &str) -> Parsed<Vec<RangeInclusive<u16>>> {
+pub fn statuses(mut value: &str) -> OptionValue<Vec<RangeInclusive<u16>>> {
     const FORM: &str = "statuses from 200 to 599, such as 200,204 or 200-299 or 2xx";
     let mut statuses = Vec::new();
     loop {

@@ -10,7 +10,7 @@ use crate::inputs::source::wire::{Raw, Wire};
 
 /// Takes items out of the one array of a JSON object. What stays is that object with its last
 /// item, so a page that breaks off does not parse.
-pub struct Page<W> {
+pub struct JsonPage<W> {
     text: Vec<u8>,
     depth: usize,
     in_string: bool,
@@ -20,7 +20,7 @@ pub struct Page<W> {
     wire: PhantomData<fn() -> W>,
 }
 
-impl<W> Default for Page<W> {
+impl<W> Default for JsonPage<W> {
     fn default() -> Self {
         Self {
             text: Vec::new(),
@@ -40,7 +40,7 @@ struct Rest<W: Wire> {
     items: Option<Vec<Raw<W>>>,
 }
 
-impl<W: Wire> Reader for Page<W> {
+impl<W: Wire> Reader for JsonPage<W> {
     fn push(&mut self, data: &[u8], listing: &mut Listing) -> Result<(), BoxError> {
         let mut last_comma = None;
         for (position, byte) in (self.text.len()..).zip(data) {

@@ -65,12 +65,12 @@ trait Reader: Send {
 pub struct Collector(Arc<Mutex<Listing>>);
 
 impl Collector {
-    /// `patience` bounds each wait for more of a list.
-    pub fn client<W: Wire>(&self, client: Client, patience: Duration) -> Client {
+    /// `timeout` bounds each wait for more of a list.
+    pub fn client<W: Wire>(&self, client: Client, timeout: Duration) -> Client {
         let collector = self.clone();
         let service = tower::service_fn(move |request: Request<Body>| {
             let (collector, client) = (collector.clone(), client.clone());
-            async move { collector.send::<W>(&client, request, patience).await }
+            async move { collector.send::<W>(&client, request, timeout).await }
         });
         Client::new(service, "default")
     }
@@ -88,7 +88,7 @@ impl Collector {
         &self,
         client: &Client,
         mut request: Request<Body>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Response<Body>, BoxError> {
         let query = request.uri().query().unwrap_or_default();
         let has = |name| query.split('&').any(|pair: &str| pair.starts_with(name));
@@ -102,23 +102,23 @@ impl Collector {
             let headers = request.headers_mut();
             headers.insert(header::ACCEPT, HeaderValue::from_static(EITHER));
         }
-        let stalled = |_| format!("the list stalled for {patience:?}");
-        let response = tokio::time::timeout(patience, client.send(request));
+        let stalled = |_| format!("the list stalled for {timeout:?}");
+        let response = tokio::time::timeout(timeout, client.send(request));
         let (head, mut body) = response.await.map_err(stalled)??.into_parts();
         let format = head.headers.get(header::CONTENT_TYPE);
-        let schema = W::PROTOBUF.filter(|_| format.is_some_and(|it| it == PROTOBUF));
+        let schema = W::PROTOBUF.filter(|_| format.is_some_and(|format| format == PROTOBUF));
         let mut reader: Box<dyn Reader> = match schema {
             Some(_) if !head.status.is_success() => {
-                let status = tokio::time::timeout(patience, body.collect_bytes());
+                let status = tokio::time::timeout(timeout, body.collect_bytes());
                 let status = protobuf::status(head.status, &status.await.map_err(stalled)??);
                 return Ok(Response::from_parts(head, status.into()));
             }
             None if !head.status.is_success() => return Ok(Response::from_parts(head, body)),
-            Some(schema) => Box::new(protobuf::Page::<W>::new(schema)),
-            None => Box::new(json::Page::<W>::default()),
+            Some(schema) => Box::new(protobuf::ProtobufPage::<W>::new(schema)),
+            None => Box::new(json::JsonPage::<W>::default()),
         };
         while let Some(frame) =
-            (tokio::time::timeout(patience, body.frame()).await).map_err(stalled)?
+            (tokio::time::timeout(timeout, body.frame()).await).map_err(stalled)?
         {
             if let Some(data) = frame?.data_ref() {
                 reader.push(data, &mut self.listing())?;

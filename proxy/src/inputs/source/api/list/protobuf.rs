@@ -26,7 +26,7 @@ enum Place {
     List(u64),
 }
 
-pub struct Page<W> {
+pub struct ProtobufPage<W> {
     schema: Schema,
     unread: Vec<u8>,
     place: Place,
@@ -34,7 +34,7 @@ pub struct Page<W> {
     wire: PhantomData<fn() -> W>,
 }
 
-impl<W> Page<W> {
+impl<W> ProtobufPage<W> {
     pub fn new(schema: Schema) -> Self {
         Self {
             schema,
@@ -46,7 +46,7 @@ impl<W> Page<W> {
     }
 }
 
-impl<W: Wire> Reader for Page<W> {
+impl<W: Wire> Reader for ProtobufPage<W> {
     fn push(&mut self, data: &[u8], listing: &mut Listing) -> Result<(), BoxError> {
         self.unread.extend_from_slice(data);
         let mut fields = Fields(&self.unread);

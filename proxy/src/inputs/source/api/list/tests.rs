@@ -25,17 +25,17 @@ fn read(
     Ok((listing, position))
 }
 
-fn binary<W: Wire>() -> protobuf::Page<W> {
-    protobuf::Page::new(W::PROTOBUF.unwrap())
+fn binary<W: Wire>() -> protobuf::ProtobufPage<W> {
+    protobuf::ProtobufPage::new(W::PROTOBUF.unwrap())
 }
 
 fn formats_agree<W: Wire>(json: &[u8], protobuf: &[u8], count: usize) {
-    let expected = read(json::Page::<W>::default(), json, json.len()).unwrap();
+    let expected = read(json::JsonPage::<W>::default(), json, json.len()).unwrap();
     assert_eq!(expected.0.objects.len(), count);
     assert!(!expected.1.resource_version.is_empty());
     for step in [1, 7, 100, 100_000] {
         assert_eq!(read(binary::<W>(), protobuf, step).unwrap(), expected);
-        let again = read(json::Page::<W>::default(), json, step);
+        let again = read(json::JsonPage::<W>::default(), json, step);
         assert_eq!(again.unwrap(), expected);
     }
 }
@@ -63,7 +63,7 @@ fn a_list_that_breaks_off_is_never_taken_for_a_whole_one() {
     }
     let text = include_bytes!("testdata/services.json").trim_ascii_end();
     for end in (0..text.len()).rev().step_by(5) {
-        assert!(read(json::Page::<Service>::default(), &text[..end], 64).is_err());
+        assert!(read(json::JsonPage::<Service>::default(), &text[..end], 64).is_err());
     }
 }
 
@@ -77,7 +77,7 @@ fn punctuation_in_text_cuts_no_item() {
         format!(r#"{{"items":{items},{metadata}}}"#),
     ] {
         for step in 1..=text.len() {
-            let page = json::Page::<Service>::default();
+            let page = json::JsonPage::<Service>::default();
             let (listing, position) = read(page, text.as_bytes(), step).unwrap();
             assert_eq!((listing.objects.len(), listing.unreadable.len()), (2, 1));
             assert_eq!(position.resource_version, "7");

@@ -99,7 +99,7 @@ impl<'de> MapAccess<'de> for Members<'de> {
             let Some((number, mut payload)) = self.fields.next()? else {
                 return Ok(None);
             };
-            let Some((_, name, kind)) = self.schema.iter().find(|it| it.0 == number) else {
+            let Some((_, name, kind)) = self.schema.iter().find(|field| field.0 == number) else {
                 continue;
             };
             if let Type::List(_) | Type::Map = kind {
