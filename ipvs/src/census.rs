@@ -1,5 +1,7 @@
 //! Blocking reads, kept for programs that were written against them.
 
+#![expect(deprecated, reason = "this is the deprecated type's own code")]
+
 use std::{
     collections::BTreeSet,
     net::SocketAddr,
@@ -15,6 +17,7 @@ use crate::{Client, Error, Family, RealServer, ServiceId};
 /// Polls one network namespace's IPv4 virtual servers, without a runtime.
 ///
 /// It makes the same requests as a [`Client`], and costs as much.
+#[deprecated(note = "use `Client::services` and `Client::servers`")]
 #[derive(Debug)]
 pub struct Census(Mutex<Client>);
 

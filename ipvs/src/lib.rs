@@ -11,6 +11,7 @@ mod server;
 mod service;
 mod system;
 
+#[expect(deprecated)]
 pub use census::Census;
 pub use client::Client;
 pub use error::Error;

@@ -5,7 +5,7 @@ mod sample;
 use std::net::SocketAddr;
 
 use portway_ipvs::{
-    Census, Client, Error, Family, Flags, Persistence, Protocol as Transport, RealServer, Request,
+    Client, Error, Family, Flags, Persistence, Protocol as Transport, RealServer, Request,
     Scheduler, ServiceId, Timeouts, VirtualServer,
 };
 
@@ -169,10 +169,11 @@ fn the_client_reads_what_ipvsadm_wrote(t: &Case) -> Result<()> {
     Ok(())
 }
 
+#[expect(deprecated, reason = "it is kept for the programs that use it")]
 fn a_census_reads_ipv4_and_owns_up_to_the_rest(t: &Case) -> Result<()> {
     let (host, mut table) = (t.outside()?, table()?);
     (table[0].1[0].upper_threshold, table[0].1[0].lower_threshold) = (50, 20);
-    let (mut client, census) = (connect(&host)?, host.enter(Census::open)?);
+    let (mut client, census) = (connect(&host)?, host.enter(portway_ipvs::Census::open)?);
     apply(&mut client, &additions(&table))?;
     ensure!(census.ipv4_services()? == 2);
     for (service, servers) in &table {
