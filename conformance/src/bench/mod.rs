@@ -2,7 +2,7 @@
 //!
 //! The [`loader`] grows one [`dataset`] in the API server. For each size and proxy, a [`session`]
 //! starts the proxy on an empty [`rig`] and measures it. [`results`] keeps the samples, from which
-//! [`report`], [`targets`] and [`chart`] are written.
+//! [`report`], [`ratios`] and [`chart`] are written.
 
 mod backend;
 mod changes;
@@ -13,13 +13,13 @@ mod loader;
 mod options;
 mod probe;
 mod probing;
+mod ratios;
 mod report;
 mod results;
 mod rig;
 mod session;
 mod soak;
 mod storage;
-mod targets;
 mod usage;
 
 use std::fs;

@@ -1,7 +1,7 @@
 //! The results as Markdown tables.
 
+use super::ratios;
 use super::results::{Key, Results, title};
-use super::targets;
 
 pub fn markdown(results: &Results) -> String {
     let mut text = String::from(
@@ -14,10 +14,10 @@ pub fn markdown(results: &Results) -> String {
         text += &format!("- {place}: {machine}\n");
     }
 
-    text += "\n## Targets\n\n";
-    text += &header(&["Proxy", "Figure", "Measured", "Target", "Verdict"]);
-    for verdict in targets::judge(results) {
-        text += &row(&verdict);
+    text += "\n## Against kube-proxy\n\n";
+    text += &header(&["Proxy", "Figure", "Ratio"]);
+    for cells in ratios::rows(results) {
+        text += &row(&cells);
     }
 
     for (emulated, shape) in results.distinct(|key| Some((key.emulated, key.shape))) {
