@@ -46,6 +46,10 @@ pub mod kernel {
         desired::datapath::{Route, RouteKind},
         node::kernel::{ConntrackCleanup as Sweep, *},
     };
+
+    pub mod nfnetlink {
+        pub use portway_nft::wire::{Request, transact};
+    }
 }
 
 pub mod plan {

@@ -152,8 +152,8 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     }
 
     fn describe_this_node(&mut self) {
-        let situation = self.kube_proxy.situation();
-        self.reconciler.inheritance = situation.fronts.clone();
+        let kube_proxy = self.kube_proxy.situation();
+        self.reconciler.inheritance = kube_proxy.fronts.clone();
         let interfaces = self.reconciler.kernel().interfaces();
         // A translation comes before IPVS, so the nftables path has no quarrel with that mode.
         let shares_ipvs = self.path == DataPath::Ipvs && !interfaces.bound_by_kube_proxy.is_empty();
@@ -161,8 +161,8 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
             addresses: interfaces.addresses.clone(),
             api_servers: self.api_servers.clone(),
             disabled_families: interfaces.disabled_families.clone(),
-            kube_proxy_ipvs: situation.excluded.clone().filter(|_| shares_ipvs),
-            kube_proxy_leftovers: situation.has_leftovers,
+            kube_proxy_ipvs: kube_proxy.excluded.clone().filter(|_| shares_ipvs),
+            kube_proxy_leftovers: kube_proxy.has_leftovers,
         });
     }
 

@@ -36,7 +36,7 @@ pub async fn cleanup(arguments: &CleanupArgs, config: &Config) -> anyhow::Result
         Some(lock_after_kube_proxy(config).await?)
     } else {
         drain_timeout = drain_timeout.min(LONGEST_DRAIN);
-        let lock = timeout(timer("LOCK_PATIENCE", LOCK_TIMEOUT), Lock::acquire())
+        let lock = timeout(timer("LOCK_TIMEOUT", LOCK_TIMEOUT), Lock::acquire())
             .await
             .ok();
         Some(lock.context(

@@ -8,8 +8,8 @@ use netlink_packet_netfilter::conntrack::{
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::libc;
+use portway_nft::wire::Request;
 
-use super::nfnetlink::Request;
 use crate::model::{Family, Protocol, Socket};
 
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c.

@@ -27,7 +27,7 @@ pub struct Linux {
 impl Linux {
     pub fn open(ipvs: Option<ipvs::Client>, metrics: Metrics) -> anyhow::Result<Self> {
         let mut table = nft::Table::open(TABLE)?;
-        table.patience = timer("NFT_PATIENCE", table.patience);
+        table.patience = timer("NFT_TIMEOUT", table.patience);
         Ok(Self {
             table,
             ipvs,

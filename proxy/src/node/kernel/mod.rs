@@ -9,7 +9,6 @@ pub(crate) mod fake;
 mod interfaces;
 mod linux;
 mod modules;
-pub mod nfnetlink;
 mod notifications;
 mod routing;
 

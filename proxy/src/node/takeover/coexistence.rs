@@ -163,7 +163,7 @@ impl Task {
             let exists = portway_nft::Table::open(TABLE).and_then(|mut table| table.exists());
             let bounded = exists.unwrap_or(true) || !self.config.manifests.is_empty();
             let limit = if bounded {
-                timer("STOP_PATIENCE", STOP_TIMEOUT)
+                timer("STOP_TIMEOUT", STOP_TIMEOUT)
             } else {
                 Duration::MAX
             };

@@ -8,9 +8,8 @@ use std::{io, time::Duration};
 
 use anyhow::Context;
 use nix::libc;
+use portway_nft::wire::Request;
 use tracing::warn;
-
-use crate::node::kernel::nfnetlink::Request;
 
 /// "pw".
 const GROUP: u16 = 0x7077;

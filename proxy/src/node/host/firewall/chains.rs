@@ -6,12 +6,9 @@
 use std::{collections::HashMap, io};
 
 use nix::libc;
-use portway_nft::wire::{find, text};
+use portway_nft::wire::{Request, find, text};
 
-use crate::node::{
-    host::program::output_of,
-    kernel::{TABLE, nfnetlink::Request},
-};
+use crate::node::{host::program::output_of, kernel::TABLE};
 
 // From linux/netfilter/nf_tables.h.
 const TABLE_NAME: u16 = 1;

@@ -5,13 +5,10 @@ use std::{collections::HashSet, io, net::IpAddr, path::Path};
 
 use netlink_packet_core::NLA_F_NET_BYTEORDER;
 use nix::libc;
-use portway_nft::wire::{attributes, find, text};
+use portway_nft::wire::{Request, attributes, find, text};
 
 use super::count;
-use crate::{
-    model::{Family, Protocol, Socket},
-    node::kernel::nfnetlink::Request,
-};
+use crate::model::{Family, Protocol, Socket};
 
 // From linux/netfilter/ipset/ip_set.h.
 const DESTROY: i32 = 3;

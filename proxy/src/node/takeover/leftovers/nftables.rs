@@ -4,10 +4,9 @@
 use std::{fmt, io};
 
 use nix::libc;
-use portway_nft::wire::{attributes, find, text};
+use portway_nft::wire::{Request, attributes, find, text, transact};
 
 use super::chains::{Jump, Removal, TABLES, is_kube_proxys};
-use crate::node::kernel::nfnetlink::{Request, transact};
 
 // From linux/netfilter/nf_tables.h.
 const TABLE: u16 = 1;
