@@ -161,7 +161,7 @@ fn json(value: &Json) -> String {
     let entry = |(name, inner): (&String, &Json)| match (name.as_str(), inner) {
         (_, Json::Null) => name.clone(),
         ("match", _) => fields(inner, &["left", "op", "right"]),
-        ("payload", _) => fields(inner, &["protocol", "field"]),
+        ("payload", _) => fields(inner, &["protocol", "field", "base", "offset", "len"]),
         ("meta" | "ct" | "jump", _) => {
             format!("{name} {}", fields(inner, &["dir", "key", "target"]))
         }
