@@ -91,7 +91,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     }
 
     /// Acts on the trigger and on all the inputs that are waiting, in one sync.
-    #[tracing::instrument(name = "sync", skip_all, fields(trigger = %trigger.name()))]
+    #[tracing::instrument(name = "sync", level = "debug", skip_all, fields(message = trigger.name()))]
     pub(super) async fn turn(&mut self, trigger: Trigger, inputs: &mut Inputs) -> SyncReport {
         let mut report = SyncReport::default();
         match trigger {

@@ -47,7 +47,7 @@ impl Resolver {
     pub fn start(&mut self, name: Name) {
         self.tasks.entry(name).or_insert_with_key(|name| {
             let task = follow(name.clone(), self.results.clone(), self.in_flight.clone());
-            let span = debug_span!(parent: None, "lookup", %name);
+            let span = debug_span!(parent: None, "lookup", "{name}");
             tokio::spawn(task.instrument(span)).abort_handle()
         });
     }

@@ -55,7 +55,7 @@ impl Prober {
     pub fn start(&mut self, target: ProbeTarget) {
         self.tasks.entry(target).or_insert_with_key(|target| {
             let (backend, kind) = (target.address, target.probe.kind.name());
-            let span = debug_span!(parent: None, "probe", %backend, kind);
+            let span = debug_span!(parent: None, "probe", "{kind} {backend}");
             let task = watch::run(target.clone(), self.shared.clone());
             tokio::spawn(task.instrument(span)).abort_handle()
         });

@@ -180,6 +180,7 @@ mod tests {
             .event_format(format)
             .with_writer(file.reopen().unwrap());
         tracing::subscriber::with_default(output.finish(), || {
+            let _span = tracing::info_span!("watch", "Node").entered();
             tracing::warn!(count = 2, service = "a/b", error = %"two\nlines", "bad {}", "\n\u{1b}[31m");
         });
         std::fs::read_to_string(file).unwrap()
@@ -190,7 +191,7 @@ mod tests {
         let line = logged(LogFormat::Text);
         assert!(
             line.ends_with(
-                "Z  WARN bad \\n\\u{1b}[31m count=2 service=a/b error=\"two\\nlines\"\n"
+                "Z  WARN bad \\n\\u{1b}[31m count=2 service=a/b error=\"two\\nlines\" watch=Node\n"
             ),
             "{line}"
         );

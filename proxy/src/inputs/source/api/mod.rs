@@ -38,7 +38,7 @@ impl Api {
                     optional::run::<wire::ServiceCidr>(watch, SERVICE_CIDRS).boxed()
                 }
             };
-            task.instrument(debug_span!(parent: None, "watch", %kind))
+            task.instrument(debug_span!(parent: None, "watch", "{kind}"))
         });
         // Tasks of their own, so that kinds decode side by side; dropping the set ends them.
         let mut tasks = tokio::task::JoinSet::new();
