@@ -4,12 +4,15 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
@@ -21,6 +24,9 @@ jobs:
       PORTWAY_LAB_KERNEL: host
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade scenario builds the last release from the history.
+          fetch-depth: 0
       - name: Install Rust
         run: |
           rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt
@@ -39,11 +45,14 @@ jobs:
             target/debug
           key: ${{ runner.os }}-${{ hashFiles('Cargo.lock') }}
       - run: hack/test
+        if: github.event_name == 'push' || github.event_name == 'pull_request'
+      - run: hack/test --full
+        if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
       - run: hack/test-install
       - uses: actions/upload-artifact@v4
         if: failure()
         with:
           name: lab-logs
           path: |
-            target/lab/latest
-            !target/lab/latest/bin
+            target/lab
+            !target/lab/**/bin/*

@@ -5,6 +5,7 @@
 //! 3. Guest: does the work on a kernel that has IPVS.
 
 mod comparison;
+mod durations;
 mod guest;
 mod runner;
 mod script;
@@ -36,6 +37,12 @@ pub struct Options {
     /// Run every scenario that concerns the proxy's data path
     #[arg(long, conflicts_with = "names")]
     all: bool,
+    /// Run the quick set: a few scenarios for each mechanism of the IPVS path
+    #[arg(long, conflicts_with_all = ["names", "all"])]
+    quick: bool,
+    /// As --all, and the upgrade from the last release
+    #[arg(long, conflicts_with_all = ["names", "quick"])]
+    full: bool,
     /// Print the names and run nothing
     #[arg(long)]
     list: bool,
@@ -45,6 +52,9 @@ pub struct Options {
     /// The binary to run in place of the one that was built with the lab
     #[arg(long, global = true, value_name = "FILE")]
     portway: Option<PathBuf>,
+    /// The last release's binary, which the upgrade starts from
+    #[arg(long, hide = true, value_name = "FILE")]
+    released: Option<PathBuf>,
     /// Run the rules that kube-proxy sets, even those where portway is known to differ, and save the results
     #[arg(long)]
     compare: bool,
@@ -60,14 +70,14 @@ pub struct Options {
     /// Run the demonstration, in place of scenarios
     #[arg(long, hide = true)]
     demo: bool,
-    /// Scenarios at a time in the shared world
-    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..))]
-    jobs: u8,
-    /// Worlds at a time, each with an API server
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
-    worlds: u8,
+    /// Scenarios at a time in the shared world [default: 8, emulated 4]
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..))]
+    jobs: Option<u8>,
+    /// Worlds at a time, each with an API server [default: 5, emulated 3]
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..))]
+    worlds: Option<u8>,
     /// How long to wait for something that should happen
-    #[arg(long, alias = "patience", value_name = "SECONDS", default_value_t = 90)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 90)]
     timeout: u64,
     /// Print no logs or kernel state on failure
     #[arg(long)]
@@ -109,6 +119,8 @@ impl Options {
             self.names.is_empty() || self.names.iter().any(|name| scenario.name.contains(name))
         });
         all.retain(|scenario| scenario.applies_to(self.proxy));
+        all.retain(|scenario| !self.quick || scenario.mechanism.is_some());
+        all.retain(|scenario| !scenario.full_run_only || self.full || !self.names.is_empty());
         if self.proxy == Kind::Portway && !self.compare && !self.table && self.names.is_empty() {
             all.retain(|scenario| !scenario.whatever_the_path);
         }
@@ -126,6 +138,12 @@ impl Options {
         Ok(all)
     }
 
+    /// Native scenarios mostly wait, while emulated ones soon fill the guest's two processors.
+    fn jobs(&self) -> u8 {
+        self.jobs
+            .unwrap_or(if self.guest.is_some() { 4 } else { 8 })
+    }
+
     /// How many worlds run at a time.
     fn workers(&self, scenarios: &[Scenario]) -> u16 {
         let own = scenarios
@@ -133,8 +151,11 @@ impl Options {
             .filter(|scenario| scenario.own_world)
             .count();
         let worlds = own + usize::from(own < scenarios.len());
+        let most = self
+            .worlds
+            .unwrap_or(if self.guest.is_some() { 3 } else { 5 });
         // An API server takes longer to start than a few scenarios take to run.
-        worlds.div_ceil(4).clamp(1, self.worlds.into()) as u16
+        worlds.div_ceil(4).clamp(1, most.into()) as u16
     }
 }
 
@@ -189,7 +210,11 @@ pub fn run(options: &Options) -> Result<bool> {
                 fs::remove_dir_all(&directory)?;
             }
             fs::create_dir_all(&directory)?;
-            seal::enter(&directory, options.portway.as_deref())
+            seal::enter(
+                &directory,
+                options.portway.as_deref(),
+                options.released.as_deref(),
+            )
         }
     }
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use super::comparison::{self, PassedByName};
+use super::durations::Durations;
 use super::{Options, watchdog};
 use crate::cluster::Api;
 use crate::scenarios::Scenario;
@@ -17,6 +18,7 @@ use crate::world::{Case, Kind, World};
 struct Run<'a> {
     options: &'a Options,
     passed: Mutex<PassedByName>,
+    durations: Mutex<Durations>,
 }
 
 /// The first worker runs the shared world; then all workers take the scenarios that need their own.
@@ -26,13 +28,19 @@ pub fn run(
     directory: &Path,
     connect: impl Fn(u16) -> Result<Api> + Sync,
 ) -> Result<bool> {
+    let durations_file = options
+        .logs
+        .join(format!("durations-{:?}.json", options.proxy));
+    let durations = Durations::load(&durations_file);
+    let mut numbered = Vec::from_iter(scenarios.iter().enumerate());
+    numbered.sort_by_key(|(_, scenario)| durations.rank(&scenario.name));
     let run = Run {
         options,
         passed: Mutex::default(),
+        durations: Mutex::new(durations),
     };
-    let (own, shared): (Vec<_>, Vec<_>) = scenarios
-        .iter()
-        .enumerate()
+    let (own, shared): (Vec<_>, Vec<_>) = numbered
+        .into_iter()
         .partition(|(_, scenario)| scenario.own_world);
     let own = Mutex::new(own.into_iter());
     println!(
@@ -61,7 +69,7 @@ pub fn run(
                     }
                 }
                 let queue = Mutex::new(group());
-                in_parallel(0..options.jobs, |_| {
+                in_parallel(0..options.jobs(), |_| {
                     drain(&queue, |(number, scenario)| {
                         run.judge(&world, number, scenario)
                     })
@@ -77,6 +85,7 @@ pub fn run(
             run.judge(&world, number, scenario)
         })
     })?;
+    lock(&run.durations).save(&durations_file)?;
     run.summarise()
 }
 
@@ -106,7 +115,10 @@ impl Run<'_> {
             .unwrap_or_else(|_| Err(anyhow!("panicked")));
         let seconds = start.elapsed().as_secs_f32();
         match &result {
-            Ok(()) => println!("ok      {name} ({seconds:.1} s)"),
+            Ok(()) => {
+                println!("ok      {name} ({seconds:.1} s)");
+                lock(&self.durations).record(name, start.elapsed());
+            }
             Err(error) => {
                 let evidence = world
                     .evidence(&name.replace("::", "."))

@@ -11,10 +11,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::{prctl, signal::Signal};
 
 use crate::traffic::Protocol;
-use crate::world::Kind;
+use crate::world::{Kind, RELEASED_PORTWAY};
 
 /// Runs this program again as the first process of new network, mount and PID namespaces.
-pub fn enter(directory: &Path, portway: Option<&Path>) -> Result<bool> {
+pub fn enter(directory: &Path, portway: Option<&Path>, released: Option<&Path>) -> Result<bool> {
     // Copies, so that a build during the run changes nothing.
     let programs = directory.join("bin");
     fs::create_dir(&programs)?;
@@ -24,9 +24,11 @@ pub fn enter(directory: &Path, portway: Option<&Path>) -> Result<bool> {
             fs::copy(built, programs.join(name))?;
         }
     }
-    if let Some(portway) = portway {
-        fs::copy(portway, programs.join("portway"))
-            .with_context(|| format!("copying {}", portway.display()))?;
+    for (name, given) in [("portway", portway), (RELEASED_PORTWAY, released)] {
+        if let Some(path) = given {
+            fs::copy(path, programs.join(name))
+                .with_context(|| format!("copying {}", path.display()))?;
+        }
     }
     let inherited = env::var_os("PATH").unwrap_or_default();
     let path = env::join_paths(

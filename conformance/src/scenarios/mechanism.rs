@@ -53,24 +53,3 @@ pub enum Mechanism {
     /// The `portway-ipvs` crate.
     NetlinkClient,
 }
-
-#[cfg(test)]
-mod tests {
-    use clap::ValueEnum;
-
-    use super::*;
-    use crate::scenarios::all;
-
-    #[test]
-    fn the_quick_set_covers_every_mechanism() {
-        let scenarios = all();
-        for &mechanism in Mechanism::value_variants() {
-            let covered = scenarios.iter().any(|scenario| {
-                scenario.mechanism == Some(mechanism)
-                    && !scenario.whatever_the_path
-                    && scenario.difference.is_none()
-            });
-            assert!(covered, "no scenario covers {mechanism:?}");
-        }
-    }
-}

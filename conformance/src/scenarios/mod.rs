@@ -1,5 +1,6 @@
 //! The rules that a proxy is judged by: one folder per subject, and in it one file per topic.
 
+mod checks;
 mod coexistence;
 mod components;
 mod connections;
@@ -59,6 +60,7 @@ pub struct Scenario {
     pub ipvs_only: bool,
     pub whatever_the_path: bool,
     pub controller_manager: bool,
+    pub full_run_only: bool,
     /// Stands in for the proxy under test.
     pub kind: Option<Kind>,
     pub difference: Option<&'static str>,
@@ -80,6 +82,7 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         ipvs_only: false,
         whatever_the_path: false,
         controller_manager: false,
+        full_run_only: false,
         kind: None,
         difference: None,
         mechanism: None,
@@ -152,6 +155,14 @@ impl Scenario {
     pub fn covers(self, mechanism: Mechanism) -> Self {
         Self {
             mechanism: Some(mechanism),
+            ..self
+        }
+    }
+
+    /// Runs only with `--full` or by name, since it needs more than a checkout's own build.
+    pub fn full_run_only(self) -> Self {
+        Self {
+            full_run_only: true,
             ..self
         }
     }

@@ -1,16 +1,20 @@
 //! What scenarios assert about traffic. Each check covers every target of a frontend.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Backend, Connection, Dial, Frontend, Outcome, Reply, Target, pace};
+use super::{Backend, Connection, Dial, Frontend, Outcome, Protocol, Reply, Target, pace, shares};
 use crate::net::{Host, Node, Pair};
 use crate::support::wait::{eventually, in_parallel};
 
 /// Silence for this long counts as a drop. It spans one retransmitted SYN.
 const SILENCE: Duration = Duration::from_millis(1500);
+
+/// For a large sample. On a busy machine a single client would mostly wait to be scheduled.
+const CLIENTS_AT_ONCE: usize = 16;
 
 /// Timeouts for a check that retries: short while the rules may be missing, then long enough for
 /// a busy machine.
@@ -26,12 +30,15 @@ impl Host {
     /// Waits until new connections are answered by all of `backends` and by nothing else.
     pub fn reaches(&self, frontend: &Frontend, backends: &[&Backend]) -> Result<Replies> {
         let replies = in_parallel(frontend.targets()?, |target| {
-            let mut timeout = growing_timeouts();
+            let (mut timeout, mut strays) = (growing_timeouts(), 0);
             let replies = eventually(|| {
                 // The first may have begun before the rules were there, and missed its translation.
                 let dial = Dial::within(timeout());
                 self.ask(target, dial)?;
-                self.sample(target, backends, dial)
+                let streak = pace::streak(frontend.0.len(), strays);
+                let replies = self.sample(target, backends, dial, streak);
+                strays += usize::from(replies.as_ref().is_err_and(|error| error.is::<Stray>()));
+                replies
             });
             replies.with_context(|| {
                 format!(
@@ -47,7 +54,8 @@ impl Host {
     /// As [`Self::reaches`], but it must be so already: one miss fails.
     pub fn still_reaches(&self, frontend: &Frontend, backends: &[&Backend]) -> Result<Replies> {
         let replies = in_parallel(frontend.targets()?, |target| {
-            let replies = self.sample(target, backends, Dial::default());
+            let streak = pace::streak(frontend.0.len(), 0);
+            let replies = self.sample(target, backends, Dial::default(), streak);
             replies.with_context(|| {
                 format!(
                     "from {}, {target} should still reach {:?}",
@@ -59,20 +67,25 @@ impl Host {
         Ok(Replies(replies.concat()))
     }
 
-    fn sample(&self, target: Target, backends: &[&Backend], dial: Dial) -> Result<Vec<Reply>> {
+    fn sample(
+        &self,
+        target: Target,
+        backends: &[&Backend],
+        dial: Dial,
+        streak: usize,
+    ) -> Result<Vec<Reply>> {
         let expected = names(backends);
         let mut unseen = expected.clone();
         let mut replies = Vec::new();
-        while replies.len() < pace::streak() || !unseen.is_empty() {
+        while replies.len() < streak || !unseen.is_empty() {
             ensure!(
-                replies.len() < 40 * expected.len(),
+                unseen.is_empty() || replies.len() < 40 * expected.len(),
                 "{unseen:?} never answered"
             );
             let reply = self.ask(target, dial)?;
             ensure!(
                 expected.contains(reply.backend.as_str()),
-                "answered by {}",
-                reply.backend
+                Stray(reply.backend)
             );
             unseen.remove(reply.backend.as_str());
             replies.push(reply);
@@ -82,39 +95,52 @@ impl Host {
 
     /// Waits until connections are refused at once.
     pub fn is_refused(&self, frontend: &Frontend) -> Result<()> {
-        self.fails(frontend, "be refused", SILENCE, |outcome| {
-            *outcome == Outcome::Refused
+        self.each_target(frontend, "be refused", |target| {
+            let mut timeout = growing_timeouts();
+            eventually(|| self.fails(target, timeout().min(SILENCE), &[Outcome::Refused]))
         })
     }
 
     /// Waits until connections meet silence. So do those to a frontend that is not programmed yet:
     /// first show that it works for someone else, or that it did.
     pub fn is_dropped(&self, frontend: &Frontend) -> Result<()> {
-        self.fails(frontend, "be dropped", SILENCE, |outcome| {
-            *outcome == Outcome::TimedOut
+        self.each_target(frontend, "be dropped", |target| {
+            eventually(|| self.fails(target, SILENCE, &[Outcome::TimedOut]))
         })
     }
 
-    /// Waits until nothing answers, whichever way. The caution at [`Self::is_dropped`] applies.
-    pub fn cannot_reach(&self, frontend: &Frontend) -> Result<()> {
-        self.fails(frontend, "not answer", SILENCE, |_| true)
+    /// As [`Self::is_dropped`], but it must be so already.
+    pub fn is_already_dropped(&self, frontend: &Frontend) -> Result<()> {
+        self.each_target(frontend, "be dropped already", |target| {
+            self.fails(target, SILENCE, &[Outcome::TimedOut])
+        })
     }
 
-    fn fails(
+    /// Waits until connections fare as they do where there is no Service: a node refuses them on its
+    /// own address, and those to any other are lost on the way. A refusal there would mean that the
+    /// proxy still has the frontend. The caution at [`Self::is_dropped`] applies.
+    pub fn is_not_served(&self, frontend: &Frontend) -> Result<()> {
+        self.each_target(frontend, "be like an address with no Service", |target| {
+            eventually(|| self.fails(target, SILENCE, without_a_service(target)))
+        })
+    }
+
+    fn each_target(
         &self,
         frontend: &Frontend,
         rule: &str,
-        timeout: Duration,
-        expected: fn(&Outcome) -> bool,
+        check: impl Fn(Target) -> Result<()> + Sync,
     ) -> Result<()> {
-        let attempt = |target| match self.ask(target, Dial::within(timeout)) {
-            Ok(reply) => bail!("answered by {}", reply.backend),
-            Err(outcome) if expected(&outcome) => Ok(()),
-            Err(outcome) => bail!(outcome),
-        };
         in_parallel(frontend.targets()?, |target| {
-            eventually(|| in_parallel([target; 2], attempt))
-                .with_context(|| format!("from {}, {target} should {rule}", self.name))
+            check(target).with_context(|| format!("from {}, {target} should {rule}", self.name))
+        })?;
+        Ok(())
+    }
+
+    /// Makes two connections, which must both fail in one of the `expected` ways.
+    fn fails(&self, target: Target, timeout: Duration, expected: &[Outcome]) -> Result<()> {
+        in_parallel([target; 2], |target| {
+            failed(self.ask(target, Dial::within(timeout)), expected)
         })?;
         Ok(())
     }
@@ -130,24 +156,28 @@ impl Host {
         Ok(Replies(replies.concat()))
     }
 
-    /// Waits until new connections are shared in these proportions, give or take 7 points.
-    pub fn splits(&self, frontend: &Frontend, shares: &[(&Backend, usize)]) -> Result<()> {
-        let backends: Vec<_> = shares.iter().map(|(backend, _)| *backend).collect();
+    /// Waits until `backends` answer, then requires that each target shares one large sample of
+    /// connections in these proportions. After a change of weights alone, wait for the proxy first.
+    pub fn splits(&self, frontend: &Frontend, split: &[(&Backend, usize)]) -> Result<()> {
+        let (backends, weights): (Vec<_>, Vec<_>) = split.iter().copied().unzip();
         self.reaches(frontend, &backends)?;
-        let total: usize = shares.iter().map(|(_, share)| share).sum();
-        eventually(|| {
-            let replies = self.tally(frontend, 80)?;
-            for (backend, share) in shares {
-                let percent = replies.of(backend).0.len() * 100 / replies.0.len();
-                let expected = share * 100 / total;
-                ensure!(
-                    percent.abs_diff(expected) <= 7,
-                    "{} should get {expected}% of {:?}",
-                    backend.name,
-                    replies.counts()
-                );
+        // The kernel picks the ports, since so many would soon use up the lab's own.
+        let dial = Dial {
+            source_port: Some(0),
+            ..Dial::default()
+        };
+        let rule = format!("be shared between {:?}", names(&backends));
+        self.each_target(frontend, &rule, |target| {
+            let batches = in_parallel(0..CLIENTS_AT_ONCE, |_| {
+                let answers = (0..pace::sample() / CLIENTS_AT_ONCE).map(|_| self.ask(target, dial));
+                Ok(answers.collect::<Result<Vec<_>, _>>()?)
+            })?;
+            let mut counts = vec![0; backends.len()];
+            for Reply { backend: name, .. } in batches.concat() {
+                let index = backends.iter().position(|backend| backend.name == name);
+                counts[index.context(Stray(name))?] += 1;
             }
-            Ok(())
+            shares::judge(&counts, &weights)
         })
     }
 
@@ -163,6 +193,34 @@ impl Host {
             flow.with_context(|| format!("from {}, opening a flow to {target}", self.name))
         })?;
         Ok(Flows(flows))
+    }
+}
+
+fn failed(answer: Result<Reply, Outcome>, expected: &[Outcome]) -> Result<()> {
+    match answer {
+        Ok(reply) => bail!(Stray(reply.backend)),
+        Err(outcome) if expected.contains(&outcome) => Ok(()),
+        Err(outcome) => bail!(outcome),
+    }
+}
+
+fn without_a_service(target: Target) -> &'static [Outcome] {
+    let holds_it = |node: &Node| node.ips().contains(target.address.ip());
+    if Node::ALL.iter().any(holds_it) {
+        &[Outcome::Refused]
+    } else {
+        // The gateway forwards nothing, and says so in IPv6 only.
+        &[Outcome::TimedOut, Outcome::Unreachable]
+    }
+}
+
+/// An answer from a backend that should have given none.
+#[derive(Debug)]
+struct Stray(String);
+
+impl fmt::Display for Stray {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "answered by {}", self.0)
     }
 }
 
@@ -235,6 +293,7 @@ impl Flows {
 
     /// Every flow carries this many bytes each way, at the first try.
     pub fn carry(&self, up: usize, down: usize) -> Result<Replies> {
+        ensure!(!self.0.is_empty(), "no flows to judge");
         let replies = in_parallel(&self.0, |flow| {
             flow.set_timeout(Dial::default().timeout)?;
             flow.exchange(up, down)
@@ -257,29 +316,45 @@ impl Flows {
 
     /// Waits until these UDP flows are answered by `backend`.
     pub fn move_to(&self, backend: &Backend) -> Result<()> {
-        self.each_eventually(&format!("move to {}", backend.name), |answer| {
+        self.each_eventually(&format!("move to {}", backend.name), |_, answer| {
             let name = answer?.backend;
             ensure!(name == backend.name, "answered by {name}");
             Ok(())
         })
     }
 
-    /// Waits until no flow is answered any more.
-    pub fn end(&self) -> Result<()> {
-        self.each_eventually("end", |answer| match answer {
-            Ok(reply) => bail!("answered by {}", reply.backend),
-            Err(_) => Ok(()),
+    /// Waits until these streams are reset, which tells their clients to connect again. The kernel
+    /// can send no reset for SCTP, so an association may only fall silent.
+    pub fn are_reset(&self) -> Result<()> {
+        self.each_eventually("be reset", |target, answer| match target.protocol {
+            Protocol::Sctp => failed(answer, &[Outcome::Reset, Outcome::TimedOut]),
+            _ => failed(answer, &[Outcome::Reset]),
+        })
+    }
+
+    /// Waits until these UDP flows are refused.
+    pub fn are_refused(&self) -> Result<()> {
+        self.each_eventually("be refused", |_, answer| {
+            failed(answer, &[Outcome::Refused])
+        })
+    }
+
+    /// As [`Host::is_not_served`], for these UDP flows.
+    pub fn are_not_served(&self) -> Result<()> {
+        self.each_eventually("be like one with no Service", |target, answer| {
+            failed(answer, without_a_service(target))
         })
     }
 
     fn each_eventually(
         &self,
         rule: &str,
-        check: impl Fn(Result<Reply, Outcome>) -> Result<()> + Sync,
+        check: impl Fn(Target, Result<Reply, Outcome>) -> Result<()> + Sync,
     ) -> Result<()> {
+        ensure!(!self.0.is_empty(), "no flows to judge");
         in_parallel(&self.0, |flow| {
             flow.set_timeout(SILENCE)?;
-            eventually(|| check(flow.ask()))
+            eventually(|| check(flow.target, flow.ask()))
                 .with_context(|| format!("the open flow to {} should {rule}", flow.target))
         })?;
         Ok(())

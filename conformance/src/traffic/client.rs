@@ -34,6 +34,11 @@ pub enum Outcome {
     /// A reset or an ICMP "port unreachable".
     Refused,
     TimedOut,
+    /// An ICMP error from a router that has no way to the address.
+    Unreachable,
+    /// The peer, or something on the way, aborted an open connection.
+    Reset,
+    /// Anything else, such as a wrong answer or a failure of the lab itself.
     Broken(String),
 }
 
@@ -42,6 +47,8 @@ impl fmt::Display for Outcome {
         match self {
             Self::Refused => f.write_str("refused"),
             Self::TimedOut => f.write_str("timed out"),
+            Self::Unreachable => f.write_str("unreachable"),
+            Self::Reset => f.write_str("reset"),
             Self::Broken(cause) => f.write_str(cause),
         }
     }
@@ -54,6 +61,8 @@ impl From<io::Error> for Outcome {
         match error.kind() {
             ErrorKind::ConnectionRefused => Self::Refused,
             ErrorKind::TimedOut | ErrorKind::WouldBlock => Self::TimedOut,
+            ErrorKind::NetworkUnreachable | ErrorKind::HostUnreachable => Self::Unreachable,
+            ErrorKind::ConnectionReset => Self::Reset,
             _ => Self::Broken(error.to_string()),
         }
     }
@@ -158,7 +167,7 @@ fn establish(socket: &Socket, address: SocketAddr, timeout: Duration) -> io::Res
 
 /// Ports in turn, since a reused one could revive an old flow. They lie outside the kernel's
 /// own range and the NodePort range.
-fn fresh_port() -> u16 {
+pub(super) fn fresh_port() -> u16 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let n = NEXT.fetch_add(1, Ordering::Relaxed) % 12_000;
     (if n < 4_500 {

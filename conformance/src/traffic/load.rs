@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow, ensure};
 
+use super::client::fresh_port;
 use super::{Dial, Frontend, Protocol, Replies, Reply, Target, pace};
 use crate::net::Host;
 use crate::support::wait::eventually;
@@ -49,13 +50,17 @@ impl Host {
         let thread = thread::spawn(move || {
             let (mut replies, mut failures) = (Vec::new(), Vec::new());
             for (index, &target) in targets.iter().enumerate().cycle() {
+                let source_port = port(index, target).unwrap_or_else(fresh_port);
+                let start = jiff::Timestamp::now();
                 let dial = Dial {
-                    source_port: port(index, target),
+                    source_port: Some(source_port),
                     ..Dial::default()
                 };
                 match host.ask(target, dial) {
                     Ok(reply) => replies.push(reply),
-                    Err(outcome) => failures.push(format!("{target}: {outcome}")),
+                    Err(outcome) => failures.push(format!(
+                        "{target} from port {source_port} at {start:.3}: {outcome}"
+                    )),
                 }
                 counted.fetch_add(usize::from(index + 1 == targets.len()), Ordering::Relaxed);
                 if stopped.load(Ordering::Relaxed) {
@@ -93,8 +98,9 @@ impl Load {
         Ok((Replies(replies), failures))
     }
 
-    /// Stops, and requires that every connection was answered.
+    /// Stops once every target has been tried, and requires that every connection was answered.
     pub fn lost_nothing(self) -> Result<Replies> {
+        let tried_all = self.has_gone_round(1);
         let (replies, failures) = self.finish()?;
         let total = replies.0.len() + failures.len();
         ensure!(
@@ -103,6 +109,6 @@ impl Load {
             failures.len(),
             failures.join("; ")
         );
-        Ok(replies)
+        tried_all.map(|()| replies)
     }
 }

@@ -9,6 +9,7 @@ mod http;
 mod load;
 mod pace;
 mod relay;
+mod shares;
 
 pub use checks::{Flows, Replies};
 pub use client::{Connection, Dial, Outcome, Reply};

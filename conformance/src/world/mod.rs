@@ -28,7 +28,7 @@ pub use imports::{Import, import_crd};
 pub use kernel::{RealServer, VirtualServer};
 pub use member::Member;
 pub use producers::Producer;
-pub use proxy::{Kind, Proxy, ProxySpec, path_with_legacy_iptables};
+pub use proxy::{Kind, Proxy, ProxySpec, RELEASED_PORTWAY, path_with_legacy_iptables};
 pub use service::{Service, ServiceSpec};
 
 use crate::cluster::Api;

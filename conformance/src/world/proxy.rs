@@ -3,6 +3,7 @@
 use std::env;
 use std::ops::Deref;
 use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -13,6 +14,9 @@ use super::World;
 use crate::net::{CLUSTER_CIDR, Host, LAN, Node, Pair, VIP_CIDR};
 use crate::support::process::Process;
 use crate::support::wait::{at_length, eventually};
+
+/// The name under which the lab offers the last release's binary.
+pub const RELEASED_PORTWAY: &str = "portway-released";
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, Serialize, Deserialize,
@@ -72,6 +76,7 @@ pub struct ProxySpec<'a> {
     world: &'a World,
     node: Node,
     kind: Kind,
+    released: bool,
     flags: Vec<String>,
     omitted: Vec<String>,
     environment: Vec<(String, String)>,
@@ -93,6 +98,7 @@ impl World {
             world: self,
             node,
             kind: self.kind,
+            released: false,
             flags: Vec::new(),
             omitted: Vec::new(),
             environment: Vec::new(),
@@ -112,6 +118,16 @@ impl ProxySpec<'_> {
     pub fn kind(mut self, kind: Kind) -> Self {
         self.kind = kind;
         self
+    }
+
+    /// Runs the last release of portway in place of today's.
+    pub fn released(mut self) -> Result<Self> {
+        ensure!(
+            find_program(RELEASED_PORTWAY).is_some(),
+            "the released portway is missing; `hack/test upgrade` builds it"
+        );
+        self.released = true;
+        Ok(self)
     }
 
     /// Adds arguments. One that names a default flag replaces it.
@@ -159,6 +175,11 @@ impl ProxySpec<'_> {
                 .any(|flag| flag_name(flag) == flag_name(default))
         });
 
+        let program = if self.released {
+            RELEASED_PORTWAY
+        } else {
+            program
+        };
         let mut command = Command::new(program);
         command
             .args(defaults)
@@ -178,10 +199,7 @@ impl ProxySpec<'_> {
 /// A `PATH` in which `iptables` and its kin are the legacy programs.
 pub fn path_with_legacy_iptables() -> Result<String> {
     let search = env::var("PATH")?;
-    let mut places = env::split_paths(&search).map(|folder| folder.join("xtables-legacy-multi"));
-    let program = places
-        .find(|path| path.exists())
-        .context("no legacy iptables")?;
+    let program = find_program("xtables-legacy-multi").context("no legacy iptables")?;
     let links = tempfile::tempdir()?.keep();
     for family in ["ip", "ip6"] {
         for verb in ["", "-save", "-restore"] {
@@ -189,6 +207,12 @@ pub fn path_with_legacy_iptables() -> Result<String> {
         }
     }
     Ok(format!("{}:{search}", links.display()))
+}
+
+fn find_program(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|folder| folder.join(name))
+        .find(|path| path.exists())
 }
 
 fn flag_name(flag: &str) -> &str {

@@ -150,7 +150,7 @@ fn beside_ipvs_mode_it_keeps_to_the_excluded_ranges(t: &Case) -> Result<()> {
     for target in all.targets()? {
         let wanted = !exposed.contains(target.address.ip());
         ensure!(
-            node.virtual_server(target).is_ok() == wanted,
+            node.has_virtual_server(target)? == wanted,
             "{target} in IPVS should be {wanted}"
         );
     }

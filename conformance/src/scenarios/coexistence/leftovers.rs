@@ -134,7 +134,7 @@ fn a_kube_proxy_that_stays_loses_nothing(t: &Case) -> Result<()> {
 
     // Now there are rules of ours, which must not go stale.
     web.endpoints(&[&new])?;
-    let portway = t.proxy(A).start()?;
+    let portway = t.proxy(A).env("PORTWAY_TEST_STOP_TIMEOUT", "1s").start()?;
     portway.logs(&["kube-proxy has not stopped"])?;
     client.reaches(&web.cluster_ip(80), &[&new])?;
     ensure!(has_table()?, "a running kube-proxy lost its table");

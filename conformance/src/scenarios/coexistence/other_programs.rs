@@ -25,7 +25,12 @@ fn one_portway_runs_on_a_node(t: &Case) -> Result<()> {
     let first = t.proxy(A).start()?;
     first.is_ready()?;
     let second = t.proxy(A).start()?;
-    let cleanup = t.spawn(t.node(A), "cleanup", &["portway", "cleanup"])?;
+    let short_wait = "PORTWAY_TEST_LOCK_TIMEOUT=500ms";
+    let cleanup = t.spawn(
+        t.node(A),
+        "cleanup",
+        &["env", short_wait, "portway", "cleanup"],
+    )?;
     second.logs(&["another portway runs"])?;
     let preview = t.node(A).run(&["portway", "cleanup", "--dry-run"])?;
     ensure!(
@@ -38,6 +43,7 @@ fn one_portway_runs_on_a_node(t: &Case) -> Result<()> {
     ensure!(!second.log().contains("first full sync"), "both ran");
 
     first.kill();
+    second.logs(&["first full sync"])?;
     web.endpoints(&[&new])?;
     client.reaches(&web.cluster_ip(80), &[&new]).map(drop)
 }
@@ -78,7 +84,7 @@ fn firewalls_keep_their_marks_and_verdicts(t: &Case) -> Result<()> {
     }"])?;
     let proxy = t.proxy(A).start()?;
     proxy.is_ready()?;
-    client.cannot_reach(&web.node_port(A, 80).tcp())?;
+    client.is_dropped(&web.node_port(A, 80).tcp())?;
 
     // The rules that the warnings name are enough.
     let hooks: &[_] = if t.kind.uses_ipvs() {
@@ -113,7 +119,7 @@ fn firewalls_keep_their_marks_and_verdicts(t: &Case) -> Result<()> {
     node.run(&["nft", &format!(
         "table inet pods {{ chain deny {{ type filter hook {hook} priority 0; ip daddr {v4} drop; ip6 daddr {v6} drop; }}; }}"
     )])?;
-    pod.cannot_reach(&own.cluster_ip(80))?;
+    pod.is_dropped(&own.cluster_ip(80))?;
     ensure!(node.run(&["ip", "link"])?.contains("kube-ipvs0") == t.kind.uses_ipvs());
     Ok(())
 }
@@ -123,12 +129,15 @@ fn it_starts_without_ipv6_and_beside_a_newer_nfts_table(t: &Case) -> Result<()> 
     node.sysctls(&[("net.ipv6.conf.all.disable_ipv6", "1")])?;
     node.enter(add_newer_set)?;
     let web = t.service("web").port(80).exposed().backed_by(&[&b])?;
-    let proxy = t.proxy(A).start()?;
+    // Giving up on a slow `nft` would count as a failure.
+    let proxy = t.proxy(A).env("PORTWAY_TEST_NFT_TIMEOUT", "600s").start()?;
     client.reaches(&web.every_frontend(80).v4(), &[&b])?;
     // This needs more chains, in a table that now exists.
     web.edit().affinity(60).external_local().apply()?;
     client.is_dropped(&web.load_balancer_ip(80).v4().tcp())?;
-    ensure!(!proxy.log().contains("failed"), "a write failed");
+    let failures = node.metric("portway_kernel_failures_total")?;
+    ensure!(failures == 0.0, "{failures} kernel operations failed");
+    ensure!(!proxy.log().contains("failed"), "a failure was logged");
     Ok(())
 }
 

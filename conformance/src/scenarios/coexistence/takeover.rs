@@ -105,6 +105,10 @@ impl<'a> RoundTrip<'a> {
         let empty = one_port("empty", 80).node_port().apply()?;
 
         let kube_proxy = self.start_kube_proxy()?;
+        ensure!(
+            !self.kube_proxy_state()?.is_empty(),
+            "kube-proxy's state is not recognised"
+        );
         let flows = open(&clients, &frontends)?;
         let loads = load(&clients, &frontends)?;
         let portway = t.proxy(A).kind(self.portway).start()?;
@@ -139,11 +143,12 @@ impl<'a> RoundTrip<'a> {
             flows.still_reach(&b).context("after the takeover")?;
         }
 
+        portway.logs(&["first full sync"])?;
         let left = self.kube_proxy_state()?;
         ensure!(left.is_empty(), "kube-proxy's {left:#?} stayed");
         if t.kind.uses_ipvs() {
             for target in gone.every_frontend(80).targets()? {
-                ensure!(node.virtual_server(target).is_err(), "{target} stayed");
+                ensure!(!node.has_virtual_server(target)?, "{target} stayed");
             }
         }
         clients[1].reaches(&empty.every_frontend(80), &[&b])?;

@@ -112,7 +112,7 @@ fn the_deadline_ends_the_flows_of_a_removed_backend_on_every_frontend(t: &Case) 
     cluster.endpoints(&[&new])?;
     local.endpoints(&[&new])?;
     in_parallel(flows.iter().zip(clients), |(flows, client)| {
-        flows.end().context(client.name.clone())
+        flows.are_reset().context(client.name.clone())
     })?;
     if t.kind.uses_ipvs() {
         has_weight(t, &frontends, &old, None)?;
@@ -134,7 +134,7 @@ fn the_deadline_spares_a_backend_that_is_still_listed(t: &Case) -> Result<()> {
     emptied.endpoints(&[&old.not_ready()])?;
     client.is_refused(&emptied.cluster_ip(80))?;
     emptied.endpoints(&[])?;
-    last.end()?;
+    last.are_reset()?;
 
     let (spared, doomed) = (
         client.open(&listed.cluster_ip(80))?,
@@ -142,7 +142,7 @@ fn the_deadline_spares_a_backend_that_is_still_listed(t: &Case) -> Result<()> {
     );
     listed.endpoints(&[&old.terminating(), &new])?;
     gone.endpoints(&[&new])?;
-    doomed.end()?;
+    doomed.are_reset()?;
     spared.still_reach(&old)?;
     if t.kind.uses_ipvs() {
         has_weight(t, &listed.cluster_ip(80), &old, Some(0))?;

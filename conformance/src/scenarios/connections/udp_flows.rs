@@ -1,6 +1,7 @@
 //! UDP clients that keep one socket, and so one connection-tracking entry, for ever.
 
 use crate::traffic::Flows;
+use crate::traffic::Outcome::{Refused, TimedOut, Unreachable};
 
 use crate::scenarios::prelude::*;
 
@@ -113,7 +114,7 @@ fn a_flow_ends_with_the_last_backend(t: &Case) -> Result<()> {
         .backed_by(&[&b])?;
     let flows = client.open(&dns.every_frontend(53))?;
     dns.endpoints(&[])?;
-    flows.end()
+    flows.are_refused()
 }
 
 fn a_flow_ends_with_its_service(t: &Case) -> Result<()> {
@@ -125,14 +126,18 @@ fn a_flow_ends_with_its_service(t: &Case) -> Result<()> {
         .backed_by(&[&b])?;
     let flows = client.open(&dns.every_frontend(53))?;
     dns.delete()?;
-    flows.end()
+    flows.are_not_served()
 }
 
 /// Flows that have sent a datagram and got nothing back.
 fn unanswered(client: &Host, frontend: &Frontend) -> Result<Flows> {
     let flows = in_parallel(frontend.targets()?, |target| {
         let flow = client.connect(target, Dial::within(Duration::from_millis(200)))?;
-        ensure!(flow.ask().is_err(), "{target} answers already");
+        let answer = flow.ask();
+        ensure!(
+            matches!(answer, Err(Refused | TimedOut | Unreachable)),
+            "{target} already gives {answer:?}"
+        );
         Ok(flow)
     })?;
     Ok(Flows(flows))

@@ -43,7 +43,7 @@ fn by_default_no_address_is_allowed(t: &Case) -> Result<()> {
     web.is_warned(&["--vip-cidrs"])?;
     web.is_warned(&["--backend-cidrs"])?;
     client.reaches(&web.cluster_ip(80), &[&b])?;
-    client.cannot_reach(&vips.port(80))
+    client.is_not_served(&vips.port(80))
 }
 
 fn addresses_outside_the_allowed_ranges_are_refused(t: &Case) -> Result<()> {
@@ -62,7 +62,7 @@ fn addresses_outside_the_allowed_ranges_are_refused(t: &Case) -> Result<()> {
     web.is_warned(&["--vip-cidrs", &ips.v4.to_string()])?;
     web.is_warned(&["--backend-cidrs", &b.host.ips.v4.to_string()])?;
     client.reaches(&web.cluster_ip(80), &[&a])?;
-    client.cannot_reach(&ips.port(80))
+    client.is_not_served(&ips.port(80))
 }
 
 fn a_range_can_be_kept_for_one_namespace(t: &Case) -> Result<()> {
@@ -89,7 +89,8 @@ fn a_range_can_be_kept_for_one_namespace(t: &Case) -> Result<()> {
         .annotate("vip", ours)
         .backed_by(&[&b])?;
     t.node(A).reaches(&ours.port(80), &[&b])?;
-    t.node(A).cannot_reach(&theirs.port(80))
+    t.settle()?;
+    t.node(A).is_not_served(&theirs.port(80))
 }
 
 fn no_range_admits_the_nodes_loopback(t: &Case) -> Result<()> {

@@ -39,7 +39,7 @@ fn a_vip_is_a_further_address(t: &Case) -> Result<()> {
     let _daemon = t.node(A).serve_everywhere("daemon", port)?;
     pod.is_refused(&vips.port(port))?;
     web.edit().without_annotation("vip").apply()?;
-    pod.cannot_reach(&vips.port(80))
+    pod.is_not_served(&vips.port(80))
 }
 
 fn a_headless_service_can_have_a_vip(t: &Case) -> Result<()> {

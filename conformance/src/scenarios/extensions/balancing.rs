@@ -39,13 +39,11 @@ fn scheduler_is(t: &Case, frontend: &Frontend, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Waits until one backend gets all of a client's connections, and returns its name.
+/// Requires that one backend gets all of a client's connections, and returns its name.
 fn sole_backend(client: &Host, frontend: &Frontend) -> Result<String> {
-    eventually(|| {
-        let replies = client.tally(frontend, 16)?;
-        ensure!(replies.counts().len() == 1, "got {:?}", replies.counts());
-        Ok(replies.0[0].backend.clone())
-    })
+    let replies = client.tally(frontend, 24)?;
+    ensure!(replies.counts().len() == 1, "got {:?}", replies.counts());
+    Ok(replies.0[0].backend.clone())
 }
 
 /// Pods end while `lblc` is loaded, since that can deadlock the kernel. New connections
@@ -89,6 +87,7 @@ fn weights_share_connections_with_no_scheduler_named(t: &Case) -> Result<()> {
         .apply()?;
     client.splits(&web.cluster_ip(80), &[(&heavy, 3), (&light, 1)])?;
     web.edit().annotate("backends", listed(1, 4)).apply()?;
+    t.settle()?;
     client.splits(&web.cluster_ip(80), &[(&heavy, 1), (&light, 4)])?;
 
     web.edit().annotate("scheduler", "lc").apply()?;
@@ -142,6 +141,10 @@ fn max_connections_counts_only_open_ones(t: &Case) -> Result<()> {
     let frontend = web.backed_by(&[&a, &b])?.cluster_ip(80);
     client.reaches(&frontend, &[&a, &b])?;
     client.tally(&frontend, 20).context("closed ones counted")?;
+    let unlimited = one_port(t, "unlimited")
+        .backed_by(&[&a, &b])?
+        .cluster_ip(80);
+    client.reaches(&unlimited, &[&a, &b])?;
 
     let table = || format!("IPVS has {:?}", t.node(A).virtual_server(frontend.0[0]));
     let mut open = Vec::new();
@@ -149,7 +152,9 @@ fn max_connections_counts_only_open_ones(t: &Case) -> Result<()> {
         let flows = client.open(&frontend);
         open.push(flows.with_context(|| format!("with {n} open, {}", table()))?);
     }
-    client.cannot_reach(&frontend)?;
+    client.is_already_dropped(&frontend).with_context(table)?;
+    // The limit is the cause: the same client still gets to the same backends by another Service.
+    client.still_reaches(&unlimited, &[&a, &b])?;
     let mut holders = Vec::new();
     for flows in &open {
         holders.push(flows.are_alive()?.0.remove(0).backend);
@@ -215,13 +220,12 @@ fn the_canary_example_holds_its_shares(t: &Case) -> Result<()> {
         anyhow::Ok((backend, pod))
     };
     let ((stable, stable_pod), (canary, _)) = (run("stable", "v1")?, run("canary", "v2")?);
-    // Thrice the connections, so that chance alone does not miss a share.
-    let sampled = Frontend(frontend.0.repeat(3));
-    client.splits(&sampled, &[(&stable, 80), (&canary, 20)])?;
+
+    client.splits(&frontend, &[(&stable, 80), (&canary, 20)])?;
 
     let load = client.load(&frontend)?;
     let (second, _) = run("second", "v2")?;
-    client.splits(&sampled, &[(&stable, 80), (&canary, 10), (&second, 10)])?;
+    client.splits(&frontend, &[(&stable, 80), (&canary, 10), (&second, 10)])?;
     t.api.delete(&stable_pod)?;
     client.reaches(&frontend, &[&canary, &second])?;
     load.lost_nothing().map(drop)

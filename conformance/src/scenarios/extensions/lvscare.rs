@@ -33,7 +33,11 @@ fn portway_reaches_the_api_through_its_own_vip(t: &Case) -> Result<()> {
         ),
     ];
     let first = start(0)?;
-    let proxy = t.proxy(A).flags(&flags.map(String::as_str)).start()?;
+    let proxy = t
+        .proxy(A)
+        .env("PORTWAY_TEST_API_LONGEST_RETRY", "1s")
+        .flags(&flags.map(String::as_str))
+        .start()?;
     proxy.is_ready()?;
 
     let (node, backend) = (t.node(A), t.backend(B, "b")?);
@@ -55,7 +59,9 @@ fn portway_reaches_the_api_through_its_own_vip(t: &Case) -> Result<()> {
     turns(0, "fails its probe")?;
     follows_the_api("without-it")?;
     let connect = |_| node.enter(|| TcpStream::connect_timeout(&vip, Dial::default().timeout));
-    eventually(|| (0..30).map(connect).try_for_each(|stream| stream.map(drop)))?;
+    (0..40)
+        .map(connect)
+        .try_for_each(|stream| stream.map(drop))?;
 
     let first = start(0)?;
     turns(0, "passes its probe again")?;
@@ -66,12 +72,15 @@ fn portway_reaches_the_api_through_its_own_vip(t: &Case) -> Result<()> {
     if t.kind.uses_ipvs() {
         proxy.stop()?;
         drop(first);
-        let spec = t.proxy(A).kind(Kind::PortwayNftables);
+        let spec = t
+            .proxy(A)
+            .kind(Kind::PortwayNftables)
+            .env("PORTWAY_TEST_API_LONGEST_RETRY", "1s");
         spec.flags(&flags.each_ref().map(|flag| flag.as_str()))
             .start()?;
         let old = Frontend::new([vip.ip()], vip.port()).tcp();
         eventually(|| {
-            ensure!(node.virtual_server(old.0[0]).is_err(), "IPVS still serves");
+            ensure!(!node.has_virtual_server(old.0[0])?, "IPVS still serves");
             Ok(())
         })?;
         let _first = start(0)?;

@@ -63,7 +63,7 @@ fn files_are_followed_and_bad_ones_withdraw_nothing(t: &Case) -> Result<()> {
     fs::rename(t.write("late/.new", text(1, &a))?, &path)?;
     client.reaches(&second, &[&a])?;
     fs::remove_file(other_path)?;
-    client.cannot_reach(&first.and(&other))?;
+    client.is_not_served(&first.and(&other))?;
     load.lost_nothing().map(drop)
 }
 
@@ -84,7 +84,7 @@ fn files_and_the_api_are_served_together_and_never_mix(t: &Case) -> Result<()> {
     Ok(())
 }
 
-/// On the nftables path, the kernel takes one batch of new Services while the next is planned.
+/// More Services than one commit holds.
 fn services_that_take_several_commits_all_answer(t: &Case) -> Result<()> {
     let (client, far) = (t.pod(A)?, t.outside()?);
     let (a, b) = (far.serve("a", 8080)?, far.serve("b", 9090)?);
@@ -97,7 +97,9 @@ fn services_that_take_several_commits_all_answer(t: &Case) -> Result<()> {
         )
     };
     let file = format!("--manifests={}", write(&a)?);
-    let proxy = t.proxy(A).without("--kubeconfig").flags(&[&file]).start()?;
+    let spec = t.proxy(A).without("--kubeconfig").flags(&[&file]);
+    // Giving up on a slow `nft` would count as a failure, and on a busy machine it is slow.
+    let proxy = spec.env("PORTWAY_TEST_NFT_TIMEOUT", "600s").start()?;
     proxy.is_ready()?;
     // Batches are in no order, so these are spread over all of them.
     let some = Frontend::new(vips.iter().step_by(32).map(|vip| vip.v4), 80).tcp();
@@ -106,10 +108,8 @@ fn services_that_take_several_commits_all_answer(t: &Case) -> Result<()> {
     client.reaches(&some, &[&b])?;
     let repairs = t.node(A).metric("portway_repairs_total")?;
     ensure!(repairs == 0.0, "portway repaired its own writes");
-    // On a busy machine, waiting for `nft` counts as a failure.
     let failures = t.node(A).metric("portway_kernel_failures_total")?;
-    let has_waited = proxy.log().contains("nft is slow");
-    ensure!(failures == 0.0 || has_waited, "a write failed");
+    ensure!(failures == 0.0, "{failures} kernel operations failed");
     Ok(())
 }
 

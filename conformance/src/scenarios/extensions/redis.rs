@@ -78,6 +78,14 @@ fn the_sentinel_and_primary_examples_survive_a_failover(t: &Case) -> Result<()> 
         run(SENTINEL_PORTS[n], config, &["--sentinel"])
     })?;
     for port in SENTINEL_PORTS {
+        // By default it looks for replicas every 10 s, and pauses for 30 s when it was kept waiting.
+        says(
+            port,
+            "SENTINEL DEBUG info-period 2000 tilt-period 3000",
+            "OK",
+        )?;
+    }
+    for port in SENTINEL_PORTS {
         says(port, "INFO sentinel", "slaves=1,sentinels=3")?;
     }
 
@@ -117,7 +125,7 @@ fn the_sentinel_and_primary_examples_survive_a_failover(t: &Case) -> Result<()> 
 /// Connections may fail while no primary is known, but none may reach a replica.
 fn takes_writes(client: &Host, frontend: SocketAddr) -> Result<()> {
     let mut answers = Vec::new();
-    // A Sentinel that was kept waiting for the processor distrusts its clock for 30 s.
+    // A Sentinel that was kept waiting for the processor distrusts its clock for a while.
     within(timeout() * 3, || {
         (0..20).try_for_each(|_| {
             call(client, frontend, "INCR writes").map(|answer| answers.push(answer))
@@ -175,7 +183,7 @@ fn a_cluster_answers_while_followers_come_and_go(t: &Case) -> Result<()> {
             .map(|server| identity(server))
             .collect::<Result<BTreeSet<_>>>()?;
         eventually(|| {
-            let answers = (0..16).map(|_| call(&client, (ip, 6379).into(), "CLUSTER MYID"));
+            let answers = (0..40).map(|_| call(&client, (ip, 6379).into(), "CLUSTER MYID"));
             let found = answers.collect::<Result<BTreeSet<_>>>()?;
             ensure!(
                 found == expected,

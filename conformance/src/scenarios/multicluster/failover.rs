@@ -63,6 +63,7 @@ fn local_pods_come_first_and_come_back(t: &Case) -> Result<()> {
         .backed_by(&[&here])?;
     let frontend = web.cluster_ip(80);
     t.export(KarmadaService, &web.object, "one", &[&far])?;
+    t.settle()?;
     client.reaches(&frontend, &[&here])?;
 
     // Once by readiness, which loses nothing, and once by the probe.
@@ -103,6 +104,7 @@ fn weights_hold_whatever_the_endpoint_count(t: &Case) -> Result<()> {
     let frontend = web.derive("derived-web")?.cluster_ip(80).tcp();
     t.export(Karmada, &web.object, "member-1", &[&a])?;
     t.export(Karmada, &web.object, "member-2", &[&b1, &b2])?;
+    t.settle_imports()?;
     client.splits(&frontend, &[(&a, 6), (&b1, 1), (&b2, 1)])?;
 
     // Weight 0 is a standby.
@@ -116,7 +118,7 @@ fn weights_hold_whatever_the_endpoint_count(t: &Case) -> Result<()> {
 /// A member that loses its API server shows here only as slices that stop changing. Losing our
 /// own stops them all, and the probes alone must still tell the live members from the dead.
 fn a_lost_api_takes_no_cluster_out(t: &Case) -> Result<()> {
-    let proxy = t.proxy(A).start()?;
+    let proxy = t.proxy(A).env("PORTWAY_TEST_API_POLL", "500ms").start()?;
     let (one, two, client) = (t.member("one")?, t.member("two")?, t.pod(A)?);
     let (a, b) = (one.backend("a", 8080)?, two.backend("b", 8080)?);
     let exported = t
@@ -140,7 +142,10 @@ fn a_lost_api_takes_no_cluster_out(t: &Case) -> Result<()> {
 
 /// This cluster's own export comes back to it as an imported slice of its own pods.
 fn the_cluster_name_tells_home_from_abroad(t: &Case) -> Result<()> {
-    t.proxy(A).flags(&["--cluster-name=home"]).start()?;
+    t.proxy(A)
+        .flags(&["--cluster-name=home"])
+        .env("PORTWAY_TEST_API_POLL", "500ms")
+        .start()?;
     let (one, client, here) = (t.member("one")?, t.pod(A)?, t.backend(A, "here")?);
     let far = one.backend("far", 8080)?;
     let exported = t

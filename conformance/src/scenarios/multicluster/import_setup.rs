@@ -22,7 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
 fn the_crd_may_come_and_go_at_either_version(t: &Case) -> Result<()> {
     let crd = import_crd(&[]);
     t.api.purge(&crd)?;
-    let proxy = t.proxy(A).start()?;
+    let proxy = t.proxy(A).env("PORTWAY_TEST_API_POLL", "500ms").start()?;
     let (one, client, b) = (t.member("one")?, t.pod(A)?, t.backend(B, "b")?);
     let a = one.backend("a", 8080)?;
     let plain = t.service("plain").port(80).backed_by(&[&b])?;
@@ -37,7 +37,7 @@ fn the_crd_may_come_and_go_at_either_version(t: &Case) -> Result<()> {
         client.reaches(&web.frontend(80), &[&a])?;
         proxy.logs(&["watching serviceimports", version])?;
         t.api.purge(&crd)?;
-        client.cannot_reach(&web.frontend(80))?;
+        client.is_not_served(&web.frontend(80))?;
     }
     load.lost_nothing().map(drop)
 }
@@ -50,11 +50,15 @@ fn rbac_may_forbid_imports_and_relent(t: &Case) -> Result<()> {
     let web = t.import(t.service("web").port(80), &t.clusterset_ips().both(), &[])?;
     t.export(Mcs, &web.object, "one", &[&a])?;
     let kubeconfig = format!("--kubeconfig={}", t.kubeconfig("kube-proxy")?);
-    let proxy = t.proxy(A).flags(&[&kubeconfig]).start()?;
+    let proxy = t
+        .proxy(A)
+        .flags(&[&kubeconfig])
+        .env("PORTWAY_TEST_API_POLL", "500ms")
+        .start()?;
     proxy.is_ready()?;
     proxy.logs(&["forbids", "serviceimports", "deploy/portway.yaml"])?;
     client.reaches(&plain.cluster_ip(80), &[&b])?;
-    client.cannot_reach(&web.frontend(80))?;
+    client.is_not_served(&web.frontend(80))?;
 
     t.apply(json!({
         "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding",
@@ -71,7 +75,10 @@ fn a_companion_serves_imports_beside_kube_proxy(t: &Case) -> Result<()> {
         .kind(Kind::KubeProxyNftables)
         .start()?
         .has_synced()?;
-    t.proxy(A).flags(&["--companion"]).start()?;
+    t.proxy(A)
+        .flags(&["--companion"])
+        .env("PORTWAY_TEST_API_POLL", "500ms")
+        .start()?;
     let (one, client) = (t.member("one")?, t.pod(A)?);
     let listed = one.backend("listed", 8080)?;
     let other = listed.host.serve("other", 9090)?;
@@ -92,7 +99,10 @@ fn a_companion_serves_imports_beside_kube_proxy(t: &Case) -> Result<()> {
 }
 
 fn a_flag_masquerades_imports_unless_annotated(t: &Case) -> Result<()> {
-    t.proxy(A).flags(&["--masquerade-imports"]).start()?;
+    t.proxy(A)
+        .flags(&["--masquerade-imports"])
+        .env("PORTWAY_TEST_API_POLL", "500ms")
+        .start()?;
     let (one, client) = (t.member("one")?, t.pod(A)?);
     let a = one.backend("a", 8080)?;
     let web = t.import(t.service("web").port(80), &t.clusterset_ips().both(), &[])?;

@@ -50,7 +50,7 @@ fn a_clusterset_ip_reaches_each_member_on_its_own_port(t: &Case) -> Result<()> {
     slices.iter().try_for_each(|slice| t.api.delete(slice))?;
     client.reaches(&web.frontend(80), &[&a])?;
     t.api.delete(&web.object)?;
-    client.cannot_reach(&web.frontend(80))
+    client.is_not_served(&web.frontend(80))
 }
 
 fn a_port_reaches_only_the_clusters_that_expose_it(t: &Case) -> Result<()> {
@@ -79,15 +79,14 @@ fn affinity_holds_a_client_to_one_backend(t: &Case) -> Result<()> {
     client.reaches(&frontend, &[&a, &b])?;
 
     t.import(t.service("web").port(80).affinity(600), &ips, &[])?;
-    eventually(|| {
-        let replies = client.tally(&frontend, 20)?;
-        ensure!(
-            replies.counts().len() == 1,
-            "spread as {:?}",
-            replies.counts()
-        );
-        Ok(())
-    })
+    t.settle_imports()?;
+    let replies = client.tally(&frontend, 24)?;
+    ensure!(
+        replies.counts().len() == 1,
+        "spread as {:?}",
+        replies.counts()
+    );
+    Ok(())
 }
 
 /// The reference controller copies its derived Service's ClusterIPs into the import.
@@ -211,7 +210,7 @@ fn imported_endpoints_are_never_local(t: &Case) -> Result<()> {
     client.reaches(&web.frontend(80), &[&twin, &far])?;
 
     t.import(t.service("web").port(80).internal_local(), &ips, &[])?;
-    client.cannot_reach(&web.frontend(80))?;
+    client.is_dropped(&web.frontend(80))?;
     web.is_warned(&["internalTrafficPolicy", "Local"])?;
     Ok(())
 }

@@ -150,7 +150,9 @@ fn a_changed_file_ends_the_process_and_no_connection(t: &Case) -> Result<()> {
         &original.replace("masqueradeAll: false", "masqueradeAll: true"),
     )?;
     // A failure, so that a supervisor that restarts only on failure does so too.
-    ensure!(!proxy.exits()?.success(), "it exited with success");
+    let status = proxy.exits()?;
+    ensure!(status.code() == Some(1), "it ended with {status}");
+    proxy.logs(&["the configuration file has changed"])?;
     flows.still_reach(&b)?;
 
     spec.start()?;

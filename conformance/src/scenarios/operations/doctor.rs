@@ -72,7 +72,12 @@ fn its_remedies_mend_a_broken_node(t: &Case) -> Result<()> {
     for program in IPTABLES {
         node.run(&[program, "-w", "-P", "FORWARD", "DROP"])?;
     }
-    client.cannot_reach(&frontend)?;
+    // IPVS takes packets from the input hook, which rejects; nftables has them forwarded.
+    if t.kind.uses_ipvs() {
+        client.is_refused(&frontend)?;
+    } else {
+        client.is_dropped(&frontend)?;
+    }
 
     let (text, report) = complaints(node, "", "", PROBLEM)?;
     for (name, _) in sysctls {

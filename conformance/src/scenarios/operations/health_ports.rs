@@ -137,7 +137,9 @@ fn readiness_waits_for_the_first_sync(t: &Case) -> Result<()> {
     let (client, b) = (t.pod(A)?, t.backend(B, "b")?);
     let web = t.service("web").port(80).backed_by(&[&b])?;
     t.cut_api();
-    t.proxy(A).start()?;
+    t.proxy(A)
+        .env("PORTWAY_TEST_API_LONGEST_RETRY", "1s")
+        .start()?;
     answers(&client, "/livez", 200)?;
     throughout(Duration::from_secs(2), || {
         let response = client.http_get((A.ips().v4, HEALTH), "/readyz")?;
@@ -156,7 +158,7 @@ fn a_taken_port_is_retried_or_fatal(t: &Case) -> Result<()> {
     ensure!(!strict.exits()?.success());
     strict.logs(&["10256", "already in use"])?;
 
-    t.proxy(A).start()?;
+    t.proxy(A).env("PORTWAY_TEST_BIND_RETRY", "200ms").start()?;
     let (client, b) = (t.pod(A)?, t.backend(B, "b")?);
     let web = t.service("web").port(80).backed_by(&[&b])?;
     client.reaches(&web.cluster_ip(80), &[&b])?;
@@ -221,7 +223,7 @@ fn metrics_match_the_real_kube_proxys(t: &Case) -> Result<()> {
     let elsewhere = t.outside()?.serve("elsewhere", 8080)?;
     let web = t.service("web").port(80).internal_local().apply()?;
     for mut slice in web.slices("web", None, &[&elsewhere]) {
-        let now = k8s_openapi::jiff::Timestamp::now().to_string();
+        let now = jiff::Timestamp::now().to_string();
         slice["metadata"]["annotations"] =
             json!({"endpoints.kubernetes.io/last-change-trigger-time": now});
         t.apply(slice)?;

@@ -124,7 +124,16 @@ fn status_shows_health_and_live_connections(t: &Case) -> Result<()> {
     let watch = t.spawn(
         node,
         "status",
-        &["portway", "status", &name, "-w", "-o", "json"],
+        &[
+            "env",
+            "PORTWAY_TEST_WATCH_INTERVAL=300ms",
+            "portway",
+            "status",
+            &name,
+            "-w",
+            "-o",
+            "json",
+        ],
     )?;
     let shows = |check: &dyn Fn(&Value) -> bool| {
         eventually(|| {
@@ -208,7 +217,7 @@ fn the_kernel_is_compared_with_the_plan(t: &Case) -> Result<()> {
         &node.portway(&format!("plan --diff {flags}"), PROBLEM)?,
         &["+ ", &at_a],
     )?;
-    client.cannot_reach(&web.cluster_ip(80))?;
+    client.is_not_served(&web.cluster_ip(80))?;
 
     // Its socket is taken, and later it loses `nft`.
     let holder =
@@ -237,7 +246,7 @@ fn the_kernel_is_compared_with_the_plan(t: &Case) -> Result<()> {
     node.run(&["nft", "delete table inet portway"])?;
     has_line(
         &node.portway(&format!("explain {name}"), PROBLEM)?,
-        &["missing", "front"],
+        &["missing", "frontend"],
     )?;
     eventually(|| {
         has_line(

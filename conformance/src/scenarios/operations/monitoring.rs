@@ -37,12 +37,13 @@ fn prometheus_has_all_that_the_alerts_and_the_dashboard_ask(t: &Case) -> Result<
         .start()?;
     let target = json!({ "targets": [format!("127.0.0.1:{METRICS_PORT}")] });
     let config = json!({
-        "global": { "scrape_interval": "2s", "evaluation_interval": "2s" },
+        "global": { "scrape_interval": "2s", "evaluation_interval": "1s" },
         "rule_files": [checkout("deploy/monitoring/alerts.yaml")],
         "scrape_configs": [{ "job_name": "portway", "static_configs": [target] }],
     });
     let arguments = [
         "prometheus",
+        "--scrape.discovery-reload-interval=200ms",
         &format!(
             "--config.file={}",
             t.write("prometheus.yaml", config.to_string())?
@@ -110,7 +111,10 @@ fn prometheus_has_all_that_the_alerts_and_the_dashboard_ask(t: &Case) -> Result<
         has(&format!(r#"ALERTS{{alertname="{alert}"}}"#))?;
     }
 
-    for rule in items(&ask(node, "rules")?["groups"]).flat_map(|group| items(&group["rules"])) {
+    let groups = ask(node, "rules")?["groups"].take();
+    let rules = Vec::from_iter(items(&groups).flat_map(|group| items(&group["rules"])));
+    ensure!(!rules.is_empty(), "Prometheus lists no rules");
+    for rule in rules {
         ensure!(rule["health"] == "ok", "{rule:#}");
         let expression = rule["query"].as_str().unwrap_or_default();
         let mut words = expression.split(|c: char| !c.is_alphanumeric() && c != '_');
@@ -124,6 +128,7 @@ fn prometheus_has_all_that_the_alerts_and_the_dashboard_ask(t: &Case) -> Result<
 
     let dashboard = fs::read_to_string(checkout("deploy/monitoring/dashboard.json"))?;
     let dashboard: Value = serde_json::from_str(&dashboard)?;
+    let mut queries = 0;
     for panel in items(&dashboard["panels"]) {
         for query in items(&panel["targets"]).filter_map(|target| target["expr"].as_str()) {
             let query = (query.replace("$job", "portway").replace("$instance", ".*"))
@@ -136,8 +141,14 @@ fn prometheus_has_all_that_the_alerts_and_the_dashboard_ask(t: &Case) -> Result<
             } else {
                 query
             })?;
+            queries += 1;
         }
     }
+    let written = dashboard.to_string().matches(r#""expr":"#).count();
+    ensure!(
+        queries > 0 && queries == written,
+        "{queries} of the dashboard's {written} queries were run"
+    );
 
     // A deleted Service's place goes to the next.
     first.delete()?;

@@ -30,7 +30,11 @@ fn a_frozen_server_is_noticed_and_a_new_token_is_read(t: &Case) -> Result<()> {
         "--kubeconfig={}",
         t.write("kubeconfig", config.to_string())?
     );
-    let proxy = t.proxy(A).flags(&[&flag]).start()?;
+    let proxy = t
+        .proxy(A)
+        .flags(&[&flag])
+        .env("PORTWAY_TEST_API_LONGEST_RETRY", "1s")
+        .start()?;
     let (client, old, new) = (t.pod(A)?, t.backend(B, "old")?, t.backend(B, "new")?);
     let web = t
         .service("web")
@@ -82,14 +86,18 @@ fn nothing_is_pruned_while_the_slices_are_late(t: &Case) -> Result<()> {
     let load = client.load(&kept.cluster_ip(80))?;
     account(t, "partial", &["services", "nodes"])?;
     let flag = format!("--kubeconfig={}", t.kubeconfig("partial")?);
-    let second = t.proxy(A).flags(&[&flag]).start()?;
+    let second = t
+        .proxy(A)
+        .flags(&[&flag])
+        .env("PORTWAY_TEST_API_LONGEST_RETRY", "1s")
+        .start()?;
     second.logs(&["forbids reading endpointslices"])?;
     throughout(Duration::from_secs(4), || {
         client.tally(&deleted.cluster_ip(80), 1)
     })?;
     account(t, "partial", &["services", "nodes", "endpointslices"])?;
     second.is_ready()?;
-    client.cannot_reach(&deleted.cluster_ip(80).tcp())?;
+    client.is_not_served(&deleted.cluster_ip(80).tcp())?;
     load.lost_nothing().map(drop)
 }
 
@@ -97,7 +105,11 @@ fn an_expired_watch_a_broken_list_and_a_garbled_object_stop_nothing(t: &Case) ->
     let address = (World::api_ips().v4, 8080).into();
     let fault_proxy = FaultProxy::start(&t.gateway, address, &t.api)?;
     let master = format!("--master=http://{address}");
-    let proxy = t.proxy(A).without("--kubeconfig").flags(&[&master]);
+    let proxy = t
+        .proxy(A)
+        .without("--kubeconfig")
+        .flags(&[&master])
+        .env("PORTWAY_TEST_API_LONGEST_RETRY", "1s");
     let proxy = proxy.start()?;
     let (client, old, new) = (t.pod(A)?, t.backend(B, "old")?, t.backend(B, "new")?);
     let service = |name| t.service(name).named_port("", Tcp, 80).backed_by(&[&old]);
@@ -132,7 +144,7 @@ fn an_expired_watch_a_broken_list_and_a_garbled_object_stop_nothing(t: &Case) ->
 
     fault_proxy.set(ApiFaults::default());
     client.reaches(&web.cluster_ip(80), &[&old])?;
-    client.cannot_reach(&deleted.cluster_ip(80))?;
+    client.is_not_served(&deleted.cluster_ip(80))?;
     load.lost_nothing().map(drop)
 }
 

@@ -33,7 +33,12 @@ fn kills_fail_no_connection_and_leave_no_trace(t: &Case) -> Result<()> {
         .exposed()
         .backed_by(&[&pods[0]])?;
     let changing = ["one", "two"].map(|name| t.service(name).port(80).exposed());
+    // Every version of it has a backend for both clients, so any mix of two versions must work too.
+    let lasting = t.service("lasting").port(80).exposed();
+    let lasting_frontends = lasting.clone().backed_by(&[&pods[0]])?.every_frontend(80);
+    let pod = t.pod(A)?;
     let mut proxy = spec.start()?;
+    client.reaches(&lasting_frontends, &[&pods[0]])?;
     let streams = client.open(&steady.every_frontend(80))?;
     let load = client.load(&steady.every_frontend(80))?;
 
@@ -43,25 +48,22 @@ fn kills_fail_no_connection_and_leave_no_trace(t: &Case) -> Result<()> {
             proxy.is_ready()?;
         }
         for service in &changing {
-            let policy = |rng: &mut fastrand::Rng| if rng.bool() { "Local" } else { "Cluster" };
-            let service = (service.clone())
-                .set("externalTrafficPolicy", policy(rng))
-                .set("internalTrafficPolicy", policy(rng))
-                .annotate("scheduler", ["rr", "mh"][rng.usize(..2)]);
-            let service = if rng.bool() {
-                service.affinity(60).source_ranges(&[LAN])
-            } else {
-                service
-            };
-            let service = service.backed_by(&choose(rng))?;
+            let service = varied(service, rng).backed_by(&choose(rng))?;
             if rng.u8(..4) == 0 {
                 service.delete()?;
             }
         }
         // One stays, so that the two families' slices never leave a moment without backends.
         steady.endpoints(&[vec![&pods[0]], choose(rng)].concat())?;
+        varied(&lasting, rng).backed_by(&[vec![&pods[0]], choose(rng)].concat())?;
         thread::sleep(Duration::from_micros(rng.u64(..10_000)));
         proxy.kill();
+
+        // The node as the kill left it, before a new process can mend anything.
+        let after = || format!("just after kill {round}");
+        let frontends = lasting_frontends.and(&steady.every_frontend(80));
+        in_parallel([&client, &pod], |client| client.tally(&frontends, 3)).with_context(after)?;
+        streams.still_reach(&pods[0]).with_context(after)?;
         proxy = spec.start()?;
     }
     proxy.is_ready()?;
@@ -100,6 +102,20 @@ fn kills_fail_no_connection_and_leave_no_trace(t: &Case) -> Result<()> {
         );
         Ok(())
     })
+}
+
+/// The Service with policies, a scheduler, affinity and source ranges picked at random.
+fn varied<'a>(service: &ServiceSpec<'a>, rng: &mut fastrand::Rng) -> ServiceSpec<'a> {
+    let policy = |rng: &mut fastrand::Rng| if rng.bool() { "Local" } else { "Cluster" };
+    let service = (service.clone())
+        .set("externalTrafficPolicy", policy(rng))
+        .set("internalTrafficPolicy", policy(rng))
+        .annotate("scheduler", ["rr", "mh"][rng.usize(..2)]);
+    if rng.bool() {
+        service.affinity(60).source_ranges(&[LAN, CLUSTER_CIDR])
+    } else {
+        service
+    }
 }
 
 /// What portway keeps on node A, less what packets add and which slot a backend has.
@@ -164,7 +180,8 @@ fn with_holdable_nft(t: &Case) -> Result<(Proxy, PathBuf)> {
     fs::set_permissions(t.write("nft", script)?, fs::Permissions::from_mode(0o755))?;
     let proxy = t
         .proxy(A)
-        .env("PATH", &format!("{}:{path}", t.directory().display()));
+        .env("PATH", &format!("{}:{path}", t.directory().display()))
+        .env("PORTWAY_TEST_NFT_TIMEOUT", "1s");
     let proxy = proxy
         .flags(&["--iptables-sync-period=1s", "--drain-timeout=1s"])
         .start()?;

@@ -1,9 +1,10 @@
-//! Restarts, faults and damage to what the proxy wrote.
+//! Restarts, upgrades, faults and damage to what the proxy wrote.
 
 mod api_faults;
 mod faults;
 mod repair;
 mod restart;
+mod upgrade;
 
 use super::Scenario;
 
@@ -13,6 +14,7 @@ pub fn scenarios() -> Vec<Scenario> {
         faults::scenarios(),
         repair::scenarios(),
         restart::scenarios(),
+        upgrade::scenarios(),
     ];
     files.into_iter().flatten().collect()
 }

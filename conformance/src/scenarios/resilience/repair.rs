@@ -1,11 +1,17 @@
 //! Another program changes what portway wrote.
 
 use std::net::UdpSocket;
+use std::os::fd::AsRawFd;
 
+use nix::errno::Errno;
+use nix::libc;
 use nix::sys::signal::Signal;
+use nix::sys::socket::{MsgFlags, NetlinkAddr, bind, recv};
+use socket2::{Domain, Socket, Type};
 
 use super::faults::programmed;
 use crate::scenarios::prelude::*;
+use crate::support::wait::timeout;
 use crate::traffic::Flows;
 use crate::world::Proxy;
 
@@ -14,12 +20,15 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(what_another_program_removes_is_put_back).covers(Mechanism::Repair),
         scenario(flows_that_began_before_a_repair_recover),
         scenario(a_repair_spares_a_flow_whose_answer_is_on_its_way).whatever_the_path(),
-        scenario(a_flush_wakes_a_resting_proxy).ipvs_only(),
+        scenario(an_idle_proxy_notices_a_flush_of_many_virtual_servers).ipvs_only(),
         scenario(edits_amid_large_writes_are_put_back),
     ]
     .map(|scenario| scenario.own_world().portway_only())
     .into()
 }
+
+/// With so long a period, only a notification or the IPVS poll can find damage.
+const NO_PERIODIC_SYNC: [&str; 2] = ["--ipvs-sync-period=1h", "--iptables-sync-period=1h"];
 
 /// A node with one Service, and the ways to break it.
 struct Victim {
@@ -46,9 +55,7 @@ enum Cost {
 
 impl Victim {
     fn new(t: &Case, protocol: Protocol) -> Result<Self> {
-        // With so long a period, only a notification or the cheap check can find these.
-        let periods = ["--ipvs-sync-period=1h", "--iptables-sync-period=1h"];
-        let proxy = t.proxy(A).flags(&periods).start()?;
+        let proxy = t.proxy(A).flags(&NO_PERIODIC_SYNC).start()?;
         let (client, backend) = (t.outside()?, t.backend(B, "b")?);
         let web = (t.service("web").named_port("", protocol, 80))
             .exposed()
@@ -101,15 +108,21 @@ impl Victim {
 
     /// Requires that what `damage` does is counted, and put right for new connections.
     fn mends<T>(&self, t: &Case, damage: impl FnOnce() -> Result<T>) -> Result<T> {
-        let repairs = || t.node(A).metric("portway_repairs_total");
-        let (before, outcome) = (repairs()?, damage()?);
-        eventually(|| {
-            ensure!(repairs()? > before, "no repair was counted");
-            Ok(())
-        })?;
+        let outcome = is_repaired(t.node(A), damage)?;
         self.client.reaches(&self.frontends, &[&self.backend])?;
         Ok(outcome)
     }
+}
+
+/// Does `damage`, and waits until a repair is counted.
+fn is_repaired<T>(node: &Host, damage: impl FnOnce() -> Result<T>) -> Result<T> {
+    let repairs = || node.metric("portway_repairs_total");
+    let (before, outcome) = (repairs()?, damage()?);
+    eventually(|| {
+        ensure!(repairs()? > before, "no repair was counted");
+        Ok(())
+    })?;
+    Ok(outcome)
 }
 
 fn what_another_program_removes_is_put_back(t: &Case) -> Result<()> {
@@ -213,63 +226,61 @@ fn a_repair_spares_a_flow_whose_answer_is_on_its_way(t: &Case) -> Result<()> {
     })
 }
 
-/// With this many virtual servers and nothing to do, the engine sleeps for eight seconds at a time.
-fn a_flush_wakes_a_resting_proxy(t: &Case) -> Result<()> {
+/// IPVS announces nothing, and no sync is due, so only the proxy's poll can find it.
+fn an_idle_proxy_notices_a_flush_of_many_virtual_servers(t: &Case) -> Result<()> {
     let (node, client, b) = (t.node(A), t.pod(A)?, t.backend(B, "b")?);
     let web = t.service("web");
     let web = (50..=81).fold(web, |spec, n| spec.named_port(&format!("p{n}"), Tcp, n));
     let web = web.backed_by(&[&b])?;
-    t.proxy(A).start()?.is_ready()?;
-    let woke = || {
-        let health = node.http_get((Pair::LOOPBACK.v4, 10256), "/healthz")?;
-        anyhow::Ok(health.json()?["status"]["IPv4"]["lastUpdated"].clone())
-    };
-    let is_after = |earlier: &Value| {
-        let last = woke()?;
-        (last != *earlier).then_some(last).context("it sleeps on")
-    };
-    // Only an attempt that ends well within one rest shows anything.
-    eventually(|| {
-        let before = woke()?;
-        let last = eventually(|| is_after(&before))?;
-        throughout(Duration::from_millis(1500), || {
-            (woke()? == last).then_some(()).context("it does not rest")
-        })?;
-        node.run(&["ipvsadm", "-C"])?;
-        within(Duration::from_secs(5), || is_after(&last))
-    })?;
-    client.reaches(&web.cluster_ip(80), &[&b]).map(drop)
+    t.proxy(A).flags(&NO_PERIODIC_SYNC).start()?.is_ready()?;
+    let frontends = web.cluster_ip(50).and(&web.cluster_ip(81));
+    client.reaches(&frontends, &[&b])?;
+    is_repaired(node, || node.run(&["ipvsadm", "-C"]))?;
+    client.reaches(&frontends, &[&b]).map(drop)
 }
 
-/// The table's notifications are off while a large transaction is written.
+/// The notification of the edit comes among thousands about portway's own writes.
 fn edits_amid_large_writes_are_put_back(t: &Case) -> Result<()> {
     let (node, client, b) = (t.node(A), t.pod(A)?, t.backend(B, "b")?);
-    let proxy = t.proxy(A).flags(&["--iptables-sync-period=1h"]).start()?;
+    let proxy = t.proxy(A).flags(&NO_PERIODIC_SYNC).start()?;
     let web = t.service("web").named_port("", Tcp, 80).backed_by(&[&b])?;
     proxy.is_ready()?;
     let large = t.service("large").single_stack("IPv4");
     let large = (1..=40).fold(large, |spec, n| spec.named_port(&format!("p{n}"), Tcp, n));
     client.reaches(&web.cluster_ip(80), &[&b])?;
-    // It strikes when no socket is in the group, which must be in the middle of a write.
+
     let set = if t.kind.uses_ipvs() {
         "set inet portway fronts4"
     } else {
         "map inet portway pick4"
     };
-    let edit = format!(
-        "echo waiting; while grep -q ' 00000040 ' /proc/net/netlink; do :; done; nft flush {set}"
-    );
-    let editor = t.spawn(node, "editor", &["sh", "-c", &edit])?;
-    editor.logs(&["waiting"])?;
-    let mut first = 0;
-    eventually(|| {
-        first += 250;
+    // The first write also makes chains; the second has only elements.
+    for first in [250, 500] {
         let backends = (first..first + 250).map(|port| format!("{}:{port}", LAN.nth(900).v4));
         let backends = Vec::from_iter(backends).join(",");
-        large.clone().annotate("backends", backends).apply()?;
-        ensure!(!editor.is_running(), "no write was muted");
-        Ok(())
-    })?;
-    proxy.logs(&["repairing"])?;
-    client.reaches(&web.cluster_ip(80), &[&b]).map(drop)
+        is_repaired(node, || {
+            let notifications = node.enter(nftables_notifications)?;
+            large.clone().annotate("backends", backends).apply()?;
+            match recv(notifications.as_raw_fd(), &mut [0], MsgFlags::empty()) {
+                // A full queue is news of the write too.
+                Ok(_) | Err(Errno::ENOBUFS) => node.run(&["nft", "flush", set]),
+                Err(error) => bail!("waiting for the large write: {error}"),
+            }
+        })?;
+        client.reaches(&web.cluster_ip(80), &[&b])?;
+    }
+    proxy.logs(&["repairing"]).map(drop)
+}
+
+/// A socket that hears of each change to any nftables table.
+fn nftables_notifications() -> Result<Socket> {
+    let (domain, protocol) = (
+        Domain::from(libc::AF_NETLINK),
+        libc::NETLINK_NETFILTER.into(),
+    );
+    let socket = Socket::new(domain, Type::RAW, Some(protocol))?;
+    let groups = 1 << (libc::NFNLGRP_NFTABLES - 1);
+    bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+    socket.set_read_timeout(Some(timeout()))?;
+    Ok(socket)
 }

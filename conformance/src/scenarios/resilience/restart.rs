@@ -119,11 +119,13 @@ fn changes_made_while_stopped_take_effect(t: &Case) -> Result<()> {
     proxy.start()?;
     client.reaches(&kept.cluster_ip(80), &[&new])?;
     datagrams.move_to(&new)?;
-    client.cannot_reach(&deleted.every_frontend(80))
+    client.is_not_served(&deleted.every_frontend(80))
 }
 
 fn the_proxy_catches_up_after_an_api_outage(t: &Case) -> Result<()> {
-    t.proxy(A).start()?;
+    t.proxy(A)
+        .env("PORTWAY_TEST_API_LONGEST_RETRY", "1s")
+        .start()?;
     let (client, old, new) = (t.pod(A)?, t.backend(A, "old")?, t.backend(B, "new")?);
     let web = t.service("web").port(80).backed_by(&[&old])?;
     client.reaches(&web.cluster_ip(80), &[&old])?;
@@ -136,7 +138,7 @@ fn the_proxy_catches_up_after_an_api_outage(t: &Case) -> Result<()> {
 }
 
 fn nothing_is_removed_before_the_first_complete_lists(t: &Case) -> Result<()> {
-    let proxy = t.proxy(A);
+    let proxy = t.proxy(A).env("PORTWAY_TEST_API_LONGEST_RETRY", "1s");
     let first = proxy.start()?;
     let (client, b) = (t.pod(A)?, t.backend(B, "b")?);
     let web = t.service("web").port(80).node_port().backed_by(&[&b])?;
@@ -178,7 +180,7 @@ fn ownership_survives_a_restart_without_our_table(t: &Case) -> Result<()> {
         for target in deleted.every_frontend(80).targets()? {
             let ip = target.address.ip();
             ensure!(
-                t.node(A).virtual_server(target).is_err(),
+                !t.node(A).has_virtual_server(target)?,
                 "{target} is still a virtual server"
             );
             ensure!(

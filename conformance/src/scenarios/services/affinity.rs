@@ -76,7 +76,8 @@ fn it_can_be_switched_on_and_off(t: &Case) -> Result<()> {
     let web = t.service("web").port(80).node_port().backed_by(&[&a, &b])?;
     client.reaches(&web.every_frontend(80), &[&a, &b])?;
     web.edit().affinity(600).apply()?;
-    eventually(|| sticks(&client, &web.every_frontend(80)))?;
+    t.settle()?;
+    sticks(&client, &web.every_frontend(80))?;
     web.edit().set("sessionAffinity", "None").apply()?;
     client.reaches(&web.every_frontend(80), &[&a, &b])?;
     Ok(())

@@ -21,7 +21,9 @@ fn ports_come_and_go(t: &Case) -> Result<()> {
         let wider = web.edit().port(81).backed_by(&[&b])?;
         client.reaches(&wider.every_frontend(81), &[&b])?;
         wider.edit().without_port(81).backed_by(&[&b])?;
-        client.cannot_reach(&wider.every_frontend(81))
+        // The ClusterIP is still the Service's, so its other ports are refused.
+        client.is_refused(&wider.cluster_ip(81))?;
+        client.is_not_served(&wider.external_frontends(81))
     })
 }
 
@@ -43,7 +45,7 @@ fn the_type_changes(t: &Case) -> Result<()> {
                 .map(drop)
         })?;
         web.edit().set("type", "ClusterIP").apply()?;
-        client.cannot_reach(&opened.node_port(A, 80).and(&ips.port(80)))
+        client.is_not_served(&opened.node_port(A, 80).and(&ips.port(80)))
     })
 }
 
@@ -56,7 +58,7 @@ fn to_and_from_external_name(t: &Case) -> Result<()> {
         .set("type", "ExternalName")
         .set("externalName", "web.example");
     alias.set("ipFamilyPolicy", Value::Null).apply()?;
-    client.cannot_reach(&before.every_frontend(80))?;
+    client.is_not_served(&before.every_frontend(80))?;
     client.reaches(&before.edit().apply()?.every_frontend(80), &[&b])?;
     Ok(())
 }
@@ -94,7 +96,7 @@ fn a_second_family_comes_and_goes(t: &Case) -> Result<()> {
             .apply()?;
         client.reaches(&dual.cluster_ip(80).v6(), &[&b])?;
         web.edit().apply()?;
-        client.cannot_reach(&dual.cluster_ip(80).v6())
+        client.is_not_served(&dual.cluster_ip(80).v6())
     })
 }
 
@@ -107,7 +109,7 @@ fn deleting_and_recreating_keeps_streams(t: &Case) -> Result<()> {
         .backed_by(&[&b])?;
     let streams = client.open(&web.cluster_ip(80).tcp())?;
     web.delete()?;
-    client.cannot_reach(&web.cluster_ip(80))?;
+    client.is_not_served(&web.cluster_ip(80))?;
     web.edit().apply()?;
     client.reaches(&web.cluster_ip(80), &[&b])?;
     streams.still_reach(&b)

@@ -69,7 +69,7 @@ fn a_single_stack_service_serves_only_its_family(t: &Case) -> Result<()> {
             .and(&six.every_frontend(80).v6()),
         &[&b],
     )?;
-    client.cannot_reach(
+    client.is_not_served(
         &four
             .external_frontends(80)
             .v6()

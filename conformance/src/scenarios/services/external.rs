@@ -116,6 +116,7 @@ fn ip_mode_proxy_and_host_names_are_not_captured(t: &Case) -> Result<()> {
         .ingress(json!([v4, v6, { "hostname": "balancer.example" }]))
         .backed_by(&[&b])?;
     client.reaches(&web.node_port(A, 80), &[&b])?;
+    t.settle()?;
     let frontend = web.load_balancer_ip(80);
     client.still_reaches(&frontend, &[&balancer])?;
 
@@ -169,7 +170,7 @@ fn the_frontend_follows_the_status(t: &Case) -> Result<()> {
     client.reaches(&before.load_balancer_ip(80), &[&b])?;
     let after = before.edit().load_balancer(t.routed_ips(B)).apply()?;
     client.reaches(&after.load_balancer_ip(80), &[&b])?;
-    client.cannot_reach(&before.load_balancer_ip(80))
+    client.is_not_served(&before.load_balancer_ip(80))
 }
 
 /// A cloud that translates a floating IP to one node's address, and reports both.

@@ -157,7 +157,7 @@ fn a_service_for_another_proxy_is_left_alone(t: &Case) -> Result<()> {
     let web = t.service("web").port(80).node_port().backed_by(&[&a])?;
     client.reaches(&web.every_frontend(80), &[&a])?;
     web.edit().label(LABEL, "another").apply()?;
-    client.cannot_reach(&web.every_frontend(80))?;
+    client.is_not_served(&web.every_frontend(80))?;
     web.edit().apply()?;
     client.reaches(&web.every_frontend(80), &[&a])?;
     Ok(())
@@ -178,7 +178,8 @@ fn a_headless_service_has_no_frontends(t: &Case) -> Result<()> {
         .external_ips(of_plain)
         .backed_by(&[&a])?;
     client.reaches(&plain.external_ip(80), &[&a])?;
-    client.cannot_reach(&headless.external_ip(80))
+    t.settle()?;
+    client.is_not_served(&headless.external_ip(80))
 }
 
 /// The shape that Karmada gives a ServiceImport in the consuming cluster.

@@ -1,6 +1,7 @@
 //! `loadBalancerSourceRanges`.
 
 use crate::scenarios::prelude::*;
+use crate::traffic::Outcome;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -112,7 +113,15 @@ fn a_connection_begun_before_the_service_gains_nothing(t: &Case) -> Result<()> {
         ..Dial::within(Duration::from_millis(1500))
     };
     t.settle()?;
-    ensure!(client.ask(target, dial).is_err(), "{target} is in use");
+    let meets_silence = || {
+        let answer = client.ask(target, dial);
+        ensure!(
+            matches!(answer, Err(Outcome::TimedOut)),
+            "it got {answer:?}"
+        );
+        Ok(())
+    };
+    meets_silence().context("before the Service")?;
     let web = t
         .service("web")
         .port(80)
@@ -120,7 +129,5 @@ fn a_connection_begun_before_the_service_gains_nothing(t: &Case) -> Result<()> {
         .external_local();
     web.source_ranges(&[CLUSTER_CIDR]).backed_by(&[&a])?;
     t.pod(A)?.reaches(&target.into(), &[&a])?;
-    let answer = client.ask(target, dial);
-    ensure!(answer.is_err(), "it got {answer:?}");
-    Ok(())
+    meets_silence()
 }
