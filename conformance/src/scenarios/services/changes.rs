@@ -109,7 +109,14 @@ fn deleting_and_recreating_keeps_streams(t: &Case) -> Result<()> {
         .backed_by(&[&b])?;
     let streams = client.open(&web.cluster_ip(80).tcp())?;
     web.delete()?;
-    client.is_not_served(&web.cluster_ip(80))?;
+    let frontend = web.cluster_ip(80);
+    client.is_not_served(&frontend.filter(|target| target.protocol != Tcp))?;
+    if t.kind == Kind::Portway {
+        // The virtual server stays for its open connections, and refuses new ones.
+        client.is_refused(&frontend.tcp())?;
+    } else {
+        client.is_not_served(&frontend.tcp())?;
+    }
     web.edit().apply()?;
     client.reaches(&web.cluster_ip(80), &[&b])?;
     streams.still_reach(&b)
