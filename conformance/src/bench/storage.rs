@@ -8,12 +8,11 @@ use k8s_openapi::ByteString;
 use serde_json::json;
 
 use super::dataset::{Name, Shape, Slice, cluster_ip, loaded_slice, node_port, spec};
-use crate::cluster::Api;
+use crate::cluster::{Api, control_plane::etcd_prefix};
 use crate::support::wait::{answer, block_on, eventually};
 
 /// etcd takes 128 operations in a transaction.
 const PUTS_PER_WRITE: usize = 100;
-const PREFIX: &str = "/lane0";
 /// The API server deletes an address that has no Service yet, if it is over a minute old.
 const CREATED: &str = "2099-01-01T00:00:00Z";
 const SERVICE_FIELDS: &str = r#"{"f:metadata":{"f:labels":{".":{},"f:app":{}}},"f:spec":{"f:clusterIP":{},"f:internalTrafficPolicy":{},"f:ports":{".":{},"k:{\"port\":80,\"protocol\":\"TCP\"}":{".":{},"f:name":{},"f:port":{},"f:protocol":{},"f:targetPort":{}}},"f:selector":{},"f:sessionAffinity":{},"f:type":{}}}"#;
@@ -45,7 +44,7 @@ impl Etcd {
     fn put(&self, objects: Vec<(String, String)>) -> Result<()> {
         let puts = objects.into_iter().map(|(key, value)| {
             let [key, value] =
-                [format!("{PREFIX}/{key}"), value].map(|text| ByteString(text.into()));
+                [format!("{}/{key}", etcd_prefix(0)), value].map(|text| ByteString(text.into()));
             json!({ "requestPut": { "key": key, "value": value } })
         });
         let body = serde_json::to_vec(&json!({ "success": Vec::from_iter(puts) }))?;

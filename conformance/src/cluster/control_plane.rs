@@ -23,6 +23,10 @@ pub const ADMIN_TOKEN: &str = "lab-administrator";
 const FIRST_PORT: u16 = 6443;
 const AUTHORITY: &str = "ca.crt";
 
+pub fn etcd_prefix(worker: u16) -> String {
+    format!("/worker{worker}")
+}
+
 /// Where the hosts of a world reach its API server.
 pub fn api_ips() -> Pair {
     LAN.nth(2)
@@ -41,8 +45,9 @@ impl ControlPlane {
         let etcd = "etcd --data-dir=/run/etcd --listen-client-urls=http://127.0.0.1:2379 --advertise-client-urls=http://127.0.0.1:2379";
         let mut servers = vec![spawn(directory, "etcd", etcd)?];
         for worker in 0..api_servers {
+            let prefix = etcd_prefix(worker);
             let command = format!(
-                "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --etcd-prefix=/worker{worker} \
+                "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --etcd-prefix={prefix} \
                  --bind-address=127.0.0.1 --secure-port={} --advertise-address={} --endpoint-reconciler-type=none \
                  --tls-cert-file=/run/server.crt --tls-private-key-file=/run/server.key \
                  --token-auth-file=/run/tokens.csv --authorization-mode=RBAC \
