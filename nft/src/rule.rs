@@ -80,9 +80,18 @@ pub fn header(protocol: &'static str, field: &'static str) -> Expression {
 
 /// `th dport`. nft 1.0.6 takes that name, in JSON, for a protocol that conflicts with `tcp`.
 pub fn destination_port() -> Expression {
+    port_at(16)
+}
+
+/// `th sport`
+pub fn source_port() -> Expression {
+    port_at(0)
+}
+
+fn port_at(offset: u32) -> Expression {
     named(NamedExpression::Payload(Payload::PayloadRaw(PayloadRaw {
         base: PayloadBase::TH,
-        offset: 16,
+        offset,
         len: 16,
     })))
 }

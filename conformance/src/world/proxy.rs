@@ -49,19 +49,24 @@ impl Kind {
     }
 
     fn flags(self) -> Vec<String> {
-        match self {
-            Self::Portway => vec![
+        let portway = |own: &[&str]| {
+            let ranges = [
                 format!("--vip-cidrs={VIP_CIDR}"),
                 format!("--backend-cidrs={LAN}"),
-            ],
-            Self::PortwayNftables => {
-                // As on the other path, so that a node can switch between the two.
-                let own = [
-                    "--proxy-mode=nftables",
-                    "--nodeport-addresses=0.0.0.0/0,::/0",
-                ];
-                [Self::Portway.flags(), own.map(str::to_owned).into()].concat()
-            }
+            ];
+            Vec::from_iter(
+                ranges
+                    .into_iter()
+                    .chain(own.iter().map(|&flag| flag.to_owned())),
+            )
+        };
+        match self {
+            Self::Portway => portway(&["--proxy-mode=ipvs"]),
+            // NodePorts as on the other path, so that a node can switch between the two.
+            Self::PortwayNftables => portway(&[
+                "--proxy-mode=nftables",
+                "--nodeport-addresses=0.0.0.0/0,::/0",
+            ]),
             Self::KubeProxyNftables => vec!["--proxy-mode=nftables".to_owned()],
             Self::KubeProxyIpvs => vec!["--proxy-mode=ipvs".to_owned()],
             Self::KubeProxyIptables => vec!["--proxy-mode=iptables".to_owned()],

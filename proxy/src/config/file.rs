@@ -115,7 +115,7 @@ fn text(setting: &Setting, value: &Value) -> Result<Option<String>, String> {
             .as_str()
             .map_or_else(|| value.to_string(), |text| text.trim().to_owned())
     };
-    let is_list = matches!(setting.kind, Syntax::List(_));
+    let is_list = matches!(setting.kind, Syntax::List(_) | Syntax::Gates);
     let is_ignored = setting.help.is_empty();
     let text = match value {
         Value::Null => return Ok(None),
@@ -125,7 +125,7 @@ fn text(setting: &Setting, value: &Value) -> Result<Option<String>, String> {
             .map(plain)
             .collect::<Vec<_>>()
             .join(","),
-        Value::Object(entries) if is_list && is_ignored => entries
+        Value::Object(entries) if setting.kind == Syntax::Gates || is_list && is_ignored => entries
             .iter()
             .map(|(key, value)| format!("{key}={value}"))
             .collect::<Vec<_>>()
@@ -161,6 +161,9 @@ pub(super) fn document(text_of: impl Fn(&Setting) -> String) -> Value {
             Syntax::Switch => json!(parse::boolean(&text).ok()),
             Syntax::Number => json!(text.parse::<i64>().ok()),
             Syntax::List(_) => json!(parse::items(&text).collect::<Vec<_>>()),
+            Syntax::Gates => (parse::items(&text).filter_map(|gate| gate.split_once('=')))
+                .map(|(gate, value)| (gate, json!(parse::boolean(value).ok())))
+                .collect(),
             _ => json!(text),
         };
     }

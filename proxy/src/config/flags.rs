@@ -65,6 +65,7 @@ fn argument(setting: &Setting) -> Arg {
         Syntax::Duration => argument.value_name("DURATION"),
         Syntax::Text(placeholder) => argument.value_name(placeholder),
         Syntax::List(placeholder) => argument.value_name(placeholder).action(ArgAction::Append),
+        Syntax::Gates => argument.value_name("GATE=BOOL").action(ArgAction::Append),
         Syntax::Paths => argument.value_name("PATH").action(ArgAction::Append),
     }
 }

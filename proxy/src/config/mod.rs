@@ -5,6 +5,7 @@
 
 mod file;
 mod flags;
+mod parity;
 pub(crate) mod parse;
 mod resolve;
 mod settings;
@@ -18,8 +19,10 @@ use std::{net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 // The names that release 0.1.0 gave these.
 pub use self::{HostSettings as Host, HttpServers as Servers};
 pub use self::{file::write_defaults, flags::Flags};
-use crate::model::{Policy, Role};
+use crate::model::{DataPath, Parity, Policy, Role};
 
+/// For health and for metrics. Not 10257 and up, which the control plane uses.
+const COMPANION_PORTS: (u16, u16) = (10266, 10267);
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -47,6 +50,7 @@ pub struct Config {
     pub notices: Vec<String>,
     /// The settings in force as a KubeProxyConfiguration, for `/configz`.
     pub document: serde_json::Value,
+    pub(crate) parity: Parity,
     /// Kept to read the file again.
     flags: Flags,
 }
@@ -125,6 +129,27 @@ impl Config {
     /// Whether it replaces kube-proxy. Files alone do not describe the Services that it serves.
     pub fn takes_over(&self) -> bool {
         self.policy.role == Role::Replace && self.uses_api()
+    }
+
+    pub(crate) fn on_companion_ports(&self) -> Self {
+        let on = |address: Option<SocketAddr>, port| Some(SocketAddr::new(address?.ip(), port));
+        let servers = HttpServers {
+            healthz: on(self.servers.healthz, COMPANION_PORTS.0),
+            metrics: on(self.servers.metrics, COMPANION_PORTS.1),
+            ..self.servers
+        };
+        Self {
+            servers,
+            ..self.clone()
+        }
+    }
+
+    /// The data path of ordinary Services, on a node whose own is `path`.
+    pub(crate) fn ordinary_path(&self, path: DataPath) -> DataPath {
+        match self.parity.ordinary_on_nftables {
+            true => DataPath::Nftables,
+            false => path,
+        }
     }
 
     /// Whether there is a way to an API server: a flag's, or the pod's own.

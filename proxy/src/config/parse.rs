@@ -138,23 +138,20 @@ pub fn vip_range(text: &str) -> Parsed<VipRange> {
     })
 }
 
-/// `None` if the list names nothing that portway can serve.
+/// `None` if the list is empty. `localhost`, and `primary` beside CIDRs, are read into the parity.
 pub fn node_port_addresses(text: &str) -> Parsed<Option<NodePortAddresses>> {
-    let items: Vec<_> = items(text)
-        .filter(|item| !item.eq_ignore_ascii_case("localhost"))
-        .collect();
-    let has = |word: &str| items.iter().any(|item| item.eq_ignore_ascii_case(word));
-    Ok(match items.len() {
-        0 if self::items(text).next().is_some() => {
-            return Err("localhost NodePorts are not supported; add primary, all or CIDRs".into());
-        }
-        0 => None,
+    let has = |word: &str| items(text).any(|item| item.eq_ignore_ascii_case(word));
+    let is_word = |item: &str| {
+        (["all", "primary", "localhost"].iter()).any(|word| item.eq_ignore_ascii_case(word))
+    };
+    let ranges = items(text).filter(|item| !is_word(item)).map(cidr);
+    Ok(match ranges.collect::<Parsed<Vec<_>>>() {
         _ if has("all") => Some(NodePortAddresses::All),
-        1 if has("primary") => Some(NodePortAddresses::Primary),
-        _ if has("primary") => return Err("expected either primary or CIDRs, not both".into()),
-        _ => Some(NodePortAddresses::Cidrs(
-            items.into_iter().map(cidr).collect::<Parsed<_>>()?,
-        )),
+        Ok(ranges) if !ranges.is_empty() => Some(NodePortAddresses::Cidrs(ranges)),
+        Ok(_) if has("primary") => Some(NodePortAddresses::Primary),
+        Ok(_) if has("localhost") => Some(NodePortAddresses::Cidrs(cidrs("127.0.0.0/8,::1/128")?)),
+        Ok(_) => None,
+        Err(expected) => return Err(expected),
     })
 }
 

@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use portway_ipvs::Timeouts;
 
 use super::{
-    Config, Error, Flags, HostSettings, HttpServers, LogFormat, Logging, Mode, file, parse,
+    COMPANION_PORTS, Config, Error, Flags, HostSettings, HttpServers, LogFormat, Logging, Mode,
+    file, parity, parse,
     parse::{boolean, keyword, number, optional, seconds},
     values::{GivenBy, Values},
 };
-use crate::model::{Algorithm, DetectLocal, NodePortAddresses, Policy, Role};
+use crate::model::{Algorithm, DetectLocal, NodePortAddresses, Parity, Policy, Role};
 
 const COUNT_MAX: u32 = i32::MAX as u32;
 
@@ -23,6 +24,7 @@ pub(super) fn resolve(flags: &Flags) -> Result<Config, Error> {
     ];
     let mode = v.get("mode", |text| keyword(text, &modes))?;
     let bind_address = v.get("bindAddress", |text| optional(text, parse::ip))?;
+    let masquerade_bit = v.get(&of_mode(v, mode, "masqueradeBit"), number(0..=31))?;
     let mut config = Config {
         policy: policy(v, mode, bind_address)?,
         mode,
@@ -34,15 +36,19 @@ pub(super) fn resolve(flags: &Flags) -> Result<Config, Error> {
         drain_timeout: v.get("drain-timeout", parse::duration)?,
         excluded_cidrs: v.get("ipvs.excludeCIDRs", parse::cidrs)?,
         node_port_range: v.get("service-node-port-range", parse::port_range)?,
-        steering_mark_bit: steering_mark_bit(v, mode)?,
+        steering_mark_bit: steering_mark_bit(v, masquerade_bit)?,
         service_metrics: service_metrics(v)?,
         servers: servers(v, bind_address.is_some_and(|address| address.is_ipv6()))?,
         logging: logging(v)?,
         host: host(v)?,
-        notices: v.take_notices(),
-        document: file::document(|setting| v.text(setting.name()).into()),
+        notices: Vec::new(),
+        document: serde_json::Value::Null,
+        parity: Parity::default(),
         flags: flags.clone(),
     };
+    config.parity = parity::resolve(v, &config, masquerade_bit)?;
+    config.notices = v.take_notices();
+    config.document = file::document(|setting| v.text(setting.name()).into());
     let HttpServers {
         healthz, metrics, ..
     } = config.servers;
@@ -82,12 +88,6 @@ fn policy(v: &mut Values, mode: Mode, bind_address: Option<IpAddr>) -> Result<Po
         Mode::Nftables => NodePortAddresses::Primary,
         Mode::Auto | Mode::Ipvs => NodePortAddresses::All,
     };
-    if v.text("nodePortAddresses")
-        .to_ascii_lowercase()
-        .contains("localhost")
-    {
-        v.notice("ignoring localhost in nodePortAddresses: portway has no localhost NodePorts");
-    }
     let algorithm = v.get("ipvs.scheduler", |text| {
         optional(text, str::parse::<Algorithm>)
     })?;
@@ -158,9 +158,11 @@ fn detect_local(v: &mut Values) -> Result<DetectLocal, Error> {
     Ok(mode)
 }
 
-fn steering_mark_bit(v: &mut Values, mode: Mode) -> Result<u8, Error> {
-    let masquerade_bit = v.get(&of_mode(v, mode, "masqueradeBit"), number(0..=31))?;
+fn steering_mark_bit(v: &mut Values, masquerade_bit: u8) -> Result<u8, Error> {
+    let is_default = v.source("steering-mark-bit").is_none();
     v.get("steering-mark-bit", |text| match number(0..=31)(text)? {
+        // kube-proxy has moved to our bit, which frees its own.
+        bit if bit == masquerade_bit && is_default => Ok(bit - 1),
         bit if bit == masquerade_bit => Err(
             "that is kube-proxy's masquerade bit; choose a bit that nothing on the node uses"
                 .into(),
@@ -180,9 +182,8 @@ fn servers(v: &mut Values, ipv6: bool) -> Result<HttpServers, Error> {
     } else {
         (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into())
     };
-    // Not 10257 and up, which the control plane uses.
     let (healthz, metrics) = if v.companion {
-        (10266, 10267)
+        COMPANION_PORTS
     } else {
         (10256, 10249)
     };

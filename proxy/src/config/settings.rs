@@ -1,6 +1,6 @@
 //! Every flag and configuration field, one to a line.
 
-use Syntax::{Duration, List, Number, Paths, Switch, Text};
+use Syntax::{Duration, Gates, List, Number, Paths, Switch, Text};
 
 /// How a value is written, which decides its flag's syntax and its type in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +12,8 @@ pub(super) enum Syntax {
     Text(&'static str),
     /// Comma-separated, and the flag may repeat.
     List(&'static str),
+    /// A list of `GATE=BOOL` as a flag, and a map in a file.
+    Gates,
     /// The flag may repeat; a comma is part of the name.
     Paths,
 }
@@ -121,21 +123,23 @@ pub(super) const KUBE_PROXY: &[Setting] = &[
     setting("kubeconfig", "clientConnection.kubeconfig", Text("FILE"), "", "Credentials for the API server [default: the pod's own]").shared(),
     own("master", Text("URL"), "", "The API server's address, overriding the kubeconfig's").shared(),
     setting("hostname-override", "hostnameOverride", Text("NAME"), "", "This Node's name [default: the host name]").shared().beats_file(),
-    setting("proxy-mode", "mode", Text("MODE"), "", "ipvs or nftables; iptables or empty means ipvs if the kernel has it").shared(),
+    setting("proxy-mode", "mode", Text("MODE"), "", "ipvs or nftables; iptables or empty means nftables, with IPVS for annotated Services and imports").shared(),
     setting("bind-address", "bindAddress", Text("IP"), "0.0.0.0", "Overrides the node's primary address; binds nothing").shared(),
     setting("cluster-cidr", "clusterCIDR", Text("CIDR[,CIDR]"), "", "The pod range of each family").shared(),
     setting("detect-local-mode", "detectLocalMode", Text("MODE"), "ClusterCIDR", "How to tell pod traffic: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix").shared(),
     setting("pod-bridge-interface", "detectLocal.bridgeInterface", Text("NAME"), "", "The bridge for BridgeInterface").shared(),
     setting("pod-interface-name-prefix", "detectLocal.interfaceNamePrefix", Text("PREFIX"), "", "The prefix for InterfaceNamePrefix").shared(),
-    setting("nodeport-addresses", "nodePortAddresses", List("CIDR|primary|all"), "", "Which addresses have NodePorts [default: all, or primary in mode nftables]").shared(),
+    setting("nodeport-addresses", "nodePortAddresses", List("CIDR|primary|localhost|all"), "", "Which addresses have NodePorts [default: all, or primary in mode nftables]").shared(),
+    setting("iptables-localhost-nodeports", "iptables.localhostNodePorts", Switch, "true", "In mode iptables, answer TCP NodePorts on 127.0.0.1").nullable(),
+    setting("feature-gates", "featureGates", Gates, "", "Only AllowServiceExternalIPs has an effect").shared(),
     setting("masquerade-all", "iptables.masqueradeAll", Switch, "false", "Masquerade every connection to a ClusterIP").shared(),
-    setting("iptables-masquerade-bit", "iptables.masqueradeBit", Number, "14", "kube-proxy's mark bit, which portway keeps clear of").nullable(),
+    setting("iptables-masquerade-bit", "iptables.masqueradeBit", Number, "14", "kube-proxy's mark bit, by which firewalls accept forwarded connections").nullable(),
     setting("iptables-sync-period", "iptables.syncPeriod", Duration, "30s", "How often to check the kernel, unless the mode is ipvs"),
     setting("", "nftables.masqueradeAll", Switch, "false", "In mode nftables"),
     setting("", "nftables.masqueradeBit", Number, "14", "In mode nftables").nullable(),
     setting("", "nftables.syncPeriod", Duration, "30s", "In mode nftables"),
     setting("ipvs-sync-period", "ipvs.syncPeriod", Duration, "30s", "How often to check the kernel, in mode ipvs"),
-    setting("ipvs-scheduler", "ipvs.scheduler", Text("NAME"), "rr", "The scheduler of Services that name none").shared(),
+    setting("ipvs-scheduler", "ipvs.scheduler", Text("NAME"), "rr", "The scheduler of Services that name none; setting it puts them all on IPVS").shared(),
     setting("ipvs-exclude-cidrs", "ipvs.excludeCIDRs", List("CIDR"), "", "For a companion: what kube-proxy excludes, if its metrics port cannot say").shared(),
     setting("ipvs-strict-arp", "ipvs.strictARP", Switch, "false", "Set arp_ignore to 1 and arp_announce to 2"),
     setting("ipvs-tcp-timeout", "ipvs.tcpTimeout", Duration, "0s", "Idle timeout of TCP connections, node-wide; 0 raises it to 2h15m"),
@@ -160,7 +164,6 @@ pub(super) const KUBE_PROXY: &[Setting] = &[
 
 #[rustfmt::skip]
 pub(super) const IGNORED: &[Setting] = &[
-    ignored("feature-gates", "featureGates", List("GATE=BOOL")),
     ignored("kube-api-qps", "clientConnection.qps", Number),
     ignored("kube-api-burst", "clientConnection.burst", Number),
     ignored("kube-api-content-type", "clientConnection.contentType", TEXT),
@@ -171,7 +174,6 @@ pub(super) const IGNORED: &[Setting] = &[
     ignored("", "nftables.minSyncPeriod", Duration),
     ignored("profiling", "enableProfiling", Switch),
     ignored("show-hidden-metrics-for-version", "showHiddenMetricsForVersion", TEXT),
-    ignored("iptables-localhost-nodeports", "iptables.localhostNodePorts", Switch),
     ignored("proxy-port-range", "portRange", TEXT),
     ignored("log-flush-frequency", "logging.flushFrequency", Duration),
     ignored("vmodule", "logging.vmodule", List("PATTERN=N")),

@@ -220,13 +220,82 @@ fn a_companion_takes_neither_ports_nor_sysctls_from_kube_proxys_file() {
 }
 
 #[test]
+fn the_mode_decides_what_stays_as_under_kube_proxy() {
+    use crate::model::Family::{V4, V6};
+    for (fields, on_nftables, mark, localhost) in [
+        ("mode: ''", true, Some(0x4000), &[V4][..]),
+        (
+            "iptables: {localhostNodePorts: false, masqueradeBit: 15}",
+            true,
+            Some(0x8000),
+            &[],
+        ),
+        ("nodePortAddresses: [10.0.0.0/8]", true, Some(0x4000), &[]),
+        (
+            "nodePortAddresses: [primary, 127.0.0.0/8]",
+            true,
+            Some(0x4000),
+            &[V4],
+        ),
+        ("ipvs: {scheduler: lc}", false, Some(0x4000), &[V4]),
+        ("ipvs: {scheduler: rr}", true, Some(0x4000), &[V4]),
+        ("mode: ipvs", false, Some(0x4000), &[]),
+        ("mode: nftables", false, None, &[]),
+        (
+            "mode: nftables\nnodePortAddresses: [localhost]",
+            false,
+            None,
+            &[V4, V6],
+        ),
+    ] {
+        let config = file(fields, "").unwrap();
+        assert_ne!(Some(config.steering_mark()), mark, "{fields}");
+        let parity = config.parity;
+        assert_eq!(
+            (
+                parity.ordinary_on_nftables,
+                parity.accept_mark,
+                &parity.localhost_node_ports[..]
+            ),
+            (on_nftables, mark, localhost),
+            "{fields}"
+        );
+    }
+}
+
+#[test]
+fn the_gate_for_external_ips_is_read_in_either_role() {
+    for (fields, line, ignores) in [
+        ("featureGates: {AllowServiceExternalIPs: false}", "", true),
+        (
+            "featureGates: {AllowServiceExternalIPs: 'false'}",
+            "--companion",
+            true,
+        ),
+        (
+            "featureGates: {AllowServiceExternalIPs: true, Other: false}",
+            "",
+            false,
+        ),
+        (
+            "mode: ''",
+            "--companion --feature-gates=A=true,AllowServiceExternalIPs=false",
+            true,
+        ),
+    ] {
+        let parity = file(fields, line).unwrap().parity;
+        assert_eq!(parity.ignores_external_ips, ignores, "{fields} {line}");
+    }
+}
+
+#[test]
 fn what_has_no_effect_is_reported_once() {
     let fields = "clustercidr: x\nfeatureGates: {A: true}\nipvs: {syncPeriod: 5s}\nwinkernel: {enableDSR: true}\nmode: ipvs\nmode: ''";
     let notices = file(fields, "--vmodule a=1").unwrap().notices;
     let expected = [
         "did you mean clusterCIDR",
-        "ipvs.syncPeriod",
         "featureGates",
+        "ipvs.syncPeriod",
         "--vmodule",
         "winkernel.enableDSR",
     ];
@@ -259,12 +328,17 @@ fn a_wrong_value_names_its_field_or_flag() {
             "",
             "detectLocal.bridgeInterface in /",
         ),
+        ("nodePortAddresses: [first]", "", "nodePortAddresses in /"),
         (
-            "nodePortAddresses: [primary, 10.0.0.0/8]",
-            "",
-            "nodePortAddresses in /",
+            "iptables: {masqueradeBit: 15}",
+            "--steering-mark-bit 15",
+            "--steering-mark-bit: ",
         ),
-        ("iptables: {masqueradeBit: 15}", "", "--steering-mark-bit: "),
+        (
+            "featureGates: {AllowServiceExternalIPs: never}",
+            "",
+            "featureGates in /",
+        ),
         ("a: b\n c: d", "", "line 4"),
         (
             "",

@@ -98,6 +98,14 @@ impl Values {
         self.given.get(name).map(|given| given.source)
     }
 
+    /// Whether someone asked for it. Tools write every default into a file, so there it must differ.
+    pub fn is_chosen(&self, name: &str) -> bool {
+        self.given.get(name).is_some_and(|given| {
+            let is_default = setting(name).is_some_and(|setting| setting.default == given.text);
+            !given.text.is_empty() && (given.source == GivenBy::Flag || !is_default)
+        })
+    }
+
     pub fn text(&self, name: &str) -> &str {
         match self.given.get(name) {
             Some(given) => &given.text,

@@ -1,25 +1,26 @@
 //! The engine's state, and what it does on each turn of its loop.
 
 use std::{
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant, SystemTime},
 };
 
 use tracing::{info, warn};
 
-use super::{gauges::Gauges, inputs::Handles, pacing::Pacing};
+use super::{gauges::Gauges, inputs::Handles, pacing::Pacing, surroundings};
 use crate::{
     desired::{
         catalog::{Catalog, ThisNode},
         datapath::{NodeSettings, Ranges},
     },
-    model::{DataPath, Kind, Object, Policy, ServiceKey, Update},
+    model::{DataPath, Kind, Object, Role, ServiceKey, Update},
     monitoring::{
         http::HealthCheckPorts,
         telemetry::{Health, Metrics},
     },
     node::{
-        kernel::{Kernel, News, NodeAddresses},
+        host::{firewall::accept::Accepts, neighbours::Neighbours},
+        kernel::{Interfaces, Kernel, News, NodeAddresses},
         reconciler::{Reconciler, Repairs, SyncReport},
         takeover::CoexistingKubeProxy,
     },
@@ -47,6 +48,10 @@ pub(super) struct Engine<K> {
     pub caught_up: bool,
     pub pacing: Pacing,
     path: DataPath,
+    /// As configured. The catalog's is that of a companion while kube-proxy stays.
+    role: Role,
+    steering_mark: u32,
+    neighbours: Neighbours,
     /// What to read again at the next resync.
     news: News,
     api_servers: Vec<SocketAddr>,
@@ -59,14 +64,13 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     /// Adopts what the kernel holds, and writes nothing.
     pub async fn new(
         mut kernel: K,
-        policy: Policy,
+        catalog: Catalog,
         settings: NodeSettings,
         handles: Handles,
         kube_proxy: CoexistingKubeProxy,
         health: Health,
         metrics: Metrics,
     ) -> anyhow::Result<Self> {
-        let catalog = Catalog::new(policy);
         kernel.read_interfaces().await?;
         let ranges = Ranges {
             pods: catalog.pod_sources().to_vec(),
@@ -74,6 +78,9 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         };
         let mut engine = Self {
             path: settings.path,
+            role: catalog.policy().role,
+            steering_mark: settings.steering_mark,
+            neighbours: Neighbours::default(),
             reconciler: Reconciler::new(kernel, settings, ranges).await?,
             catalog,
             gauges: Gauges::new(metrics, handles.api.clone()),
@@ -90,6 +97,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
             ready: false,
             logged: Vec::new(),
         };
+        (engine.reconciler).set_accept_mark(engine.catalog.parity().accept_mark);
         engine.describe_this_node();
         Ok(engine)
     }
@@ -110,6 +118,24 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     pub fn set_api_servers(&mut self, addresses: &[SocketAddr]) {
         if addresses != self.api_servers {
             self.api_servers = addresses.to_vec();
+            self.describe_this_node();
+        }
+    }
+
+    pub fn set_neighbours(&mut self, neighbours: Neighbours) {
+        let before = std::mem::replace(&mut self.neighbours, neighbours);
+        if let Some(name) = neighbours
+            .hostile_to_ipvs
+            .filter(|_| before.hostile_to_ipvs.is_none())
+        {
+            match self.catalog.parity().ordinary_on_nftables {
+                true => info!("the node has {name}, so every Service uses nftables"),
+                false => warn!(
+                    "the node has {name}, which may drop IPVS traffic or miss it; --proxy-mode=nftables avoids that"
+                ),
+            }
+        }
+        if before != neighbours {
             self.describe_this_node();
         }
     }
@@ -154,9 +180,24 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     fn describe_this_node(&mut self) {
         let kube_proxy = self.kube_proxy.situation();
         self.reconciler.inheritance = kube_proxy.fronts.clone();
-        let interfaces = self.reconciler.kernel().interfaces();
+        self.catalog.set_role(match self.kube_proxy.stays() {
+            true => Role::Companion,
+            false => self.role,
+        });
+        let (is_mixed, neighbours) = (self.catalog.parity().ordinary_on_nftables, self.neighbours);
+        let may_use_ipvs =
+            self.path == DataPath::Ipvs && (!is_mixed || neighbours.hostile_to_ipvs.is_none());
+        self.reconciler.expects_ipvs = may_use_ipvs && (!is_mixed || neighbours.calico);
+        let kernel = self.reconciler.kernel();
+        self.catalog.set_surroundings(surroundings(
+            self.path,
+            kernel,
+            self.steering_mark,
+            neighbours,
+        ));
+        let interfaces = kernel.interfaces();
         // A translation comes before IPVS, so the nftables path has no quarrel with that mode.
-        let shares_ipvs = self.path == DataPath::Ipvs && !interfaces.bound_by_kube_proxy.is_empty();
+        let shares_ipvs = may_use_ipvs && !interfaces.bound_by_kube_proxy.is_empty();
         self.catalog.set_this_node(ThisNode {
             addresses: interfaces.addresses.clone(),
             api_servers: self.api_servers.clone(),
@@ -173,14 +214,26 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         let mut news = std::mem::take(&mut self.news);
         if news.addresses {
             let kernel = self.reconciler.kernel();
-            let before = kernel.interfaces().addresses.clone();
+            // Our routes name one of the addresses as their source, and go with the last IPv4 address
+            // of their link.
+            let basis = |kernel: &K| {
+                let Interfaces {
+                    addresses,
+                    bound_by_kube_proxy,
+                    ..
+                } = kernel.interfaces();
+                (
+                    addresses.clone(),
+                    bound_by_kube_proxy.iter().any(IpAddr::is_ipv4),
+                )
+            };
+            let before = basis(kernel);
             if let Err(error) = kernel.read_interfaces().await {
                 warn!("{error:#}");
                 self.news.addresses = true;
                 self.pacing.failed();
             }
-            // Our routes name one of the addresses as their source.
-            news.routes |= kernel.interfaces().addresses != before;
+            news.routes |= basis(kernel) != before;
             self.describe_this_node();
         }
         if news.table {
@@ -205,9 +258,27 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         }
     }
 
+    fn keep_firewall_open(&self) {
+        let mark = self
+            .catalog
+            .parity()
+            .accept_mark
+            .filter(|_| self.role == Role::Replace);
+        // After a rollback, kube-proxy's own accepts take over once it has synced.
+        if self.caught_up && !self.kube_proxy.situation().starting {
+            self.handles
+                .accept_chain
+                .set(mark.map_or(Accepts::Nothing, |mark| Accepts::Traffic {
+                    mark,
+                    health_check_ports: self.health_checks.ports().collect(),
+                }));
+        }
+    }
+
     /// Logs what a turn did, sets the proxy's health by it, and schedules any retry.
     pub fn conclude(&mut self, report: &SyncReport) {
         self.gauges.record(report);
+        self.keep_firewall_open();
         self.health.set_failure(report.messages.first().cloned());
         if report.repairs != Repairs::default() {
             let Repairs {
@@ -236,8 +307,11 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         }
         if report.failures == 0 {
             self.pacing.succeeded();
-            if self.caught_up && report.restage.is_empty() {
-                self.kube_proxy.all_programmed();
+            // Our accepts must be in the firewall before kube-proxy's go.
+            if self.caught_up && report.restage.is_empty() && self.handles.accept_chain.is_current()
+            {
+                (self.kube_proxy)
+                    .all_programmed_with(|frontend| self.reconciler.is_on_nftables(frontend));
             }
         } else {
             // What failed may have failed because the kernel is not as we think.

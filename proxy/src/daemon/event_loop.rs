@@ -31,8 +31,8 @@ pub(super) enum Trigger {
     Update(Update),
     Verdict(ProbeTarget, Verdict),
     Resolved(Name, Vec<IpAddr>),
-    /// The API server's name has other addresses.
-    ApiServers,
+    /// The API server's name has other addresses, or other software has appeared on the node.
+    Node,
     /// The kernel is to be read again: this much of it, and whatever it has announced.
     Resync(News),
     /// A second has passed.
@@ -46,7 +46,8 @@ impl Trigger {
         match self {
             Self::Update(_) => "update",
             Self::Verdict(..) => "probe",
-            Self::Resolved(..) | Self::ApiServers => "name",
+            Self::Resolved(..) => "name",
+            Self::Node => "node",
             Self::Resync(_) => "resync",
             Self::Tick(_) => "tick",
             Self::Limits => "limits",
@@ -65,13 +66,15 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         let mut notifications = std::pin::pin!(notifications);
         let [mut ticks, mut limits, mut backstop] =
             [TICK_INTERVAL, LIMIT_INTERVAL, BACKSTOP_INTERVAL].map(ticker);
+        self.set_neighbours(*inputs.neighbours.borrow());
         self.prepare().await;
         loop {
             let trigger = tokio::select! {
                 Some(update) = inputs.updates.recv() => Trigger::Update(update),
                 Some((target, verdict)) = inputs.verdicts.recv() => Trigger::Verdict(target, verdict),
                 Some((name, addresses)) = inputs.names.recv() => Trigger::Resolved(name, addresses),
-                Ok(()) = inputs.api_servers.changed() => Trigger::ApiServers,
+                Ok(()) = inputs.api_servers.changed() => Trigger::Node,
+                Ok(()) = inputs.neighbours.changed() => Trigger::Node,
                 () = self.kube_proxy.changed() => Trigger::Resync(News::EVERYTHING),
                 () = self.pacing.next() => Trigger::Resync(News::default()),
                 _ = backstop.tick() => Trigger::Resync(News { table: false, ..News::EVERYTHING }),
@@ -98,7 +101,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
             Trigger::Update(update) => self.apply(update),
             Trigger::Verdict(target, verdict) => self.catalog.set_verdict(target, verdict),
             Trigger::Resolved(name, addresses) => self.catalog.set_resolved(name, addresses),
-            Trigger::ApiServers => {}
+            Trigger::Node => {}
             Trigger::Resync(news) => self.resync(news, &mut report).await,
             Trigger::Tick(now) => self.periodic_resync(now, &mut report).await,
             Trigger::Limits => self.poll_limits().await,
@@ -121,5 +124,6 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         }
         let api_servers = inputs.api_servers.borrow().clone();
         self.set_api_servers(&api_servers);
+        self.set_neighbours(*inputs.neighbours.borrow());
     }
 }

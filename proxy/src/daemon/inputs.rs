@@ -13,8 +13,9 @@ use crate::{
     cluster::{Api, Events},
     config::Config,
     inputs::{probe::Prober, resolver::Resolver, source::manifests},
-    model::{KINDS, Name, ProbeTarget, Update, Verdict},
+    model::{DataPath, KINDS, Name, ProbeTarget, Update, Verdict},
     monitoring::telemetry::Metrics,
+    node::host::{firewall::accept::AcceptChain, localhost::Relays, neighbours::Neighbours},
 };
 
 /// Past this many, the watches wait for the engine.
@@ -26,6 +27,7 @@ pub(super) struct Inputs {
     pub verdicts: mpsc::UnboundedReceiver<(ProbeTarget, Verdict)>,
     pub names: mpsc::UnboundedReceiver<(Name, Vec<IpAddr>)>,
     pub api_servers: watch::Receiver<Vec<SocketAddr>>,
+    pub neighbours: watch::Receiver<Neighbours>,
 }
 
 /// The handles through which the engine steers those tasks.
@@ -35,9 +37,15 @@ pub(super) struct Handles {
     pub prober: Prober,
     pub resolver: Resolver,
     pub events: Events,
+    pub relays: Relays,
+    pub accept_chain: AcceptChain,
 }
 
-pub(super) async fn start(config: &Config, metrics: &Metrics) -> anyhow::Result<(Inputs, Handles)> {
+pub(super) async fn start(
+    config: &Config,
+    path: DataPath,
+    metrics: &Metrics,
+) -> anyhow::Result<(Inputs, Handles)> {
     let (send_update, updates) = mpsc::channel(QUEUED_UPDATES);
     let (send_verdict, verdicts) = mpsc::unbounded_channel();
     let (send_name, names) = mpsc::unbounded_channel();
@@ -65,8 +73,14 @@ pub(super) async fn start(config: &Config, metrics: &Metrics) -> anyhow::Result<
         synced: SyncedSources::new(if api.is_some() { &KINDS } else { &[] }, has_manifests),
         events: Events::new(api.as_ref().map(Api::client), &config.policy.node_name),
         resolver: Resolver::new(send_name),
+        relays: Relays::new(),
+        accept_chain: AcceptChain::start(config.sync_period),
         prober,
         api,
+    };
+    let neighbours = match path {
+        DataPath::Ipvs => Neighbours::watch(config.node_port_range.clone()).await,
+        DataPath::Nftables => watch::Sender::default().subscribe(),
     };
     Ok((
         Inputs {
@@ -74,6 +88,7 @@ pub(super) async fn start(config: &Config, metrics: &Metrics) -> anyhow::Result<
             verdicts,
             names,
             api_servers,
+            neighbours,
         },
         handles,
     ))

@@ -18,15 +18,18 @@ use tracing::info;
 use self::engine::Engine;
 use crate::{
     config::Config,
-    desired::datapath::NodeSettings,
+    desired::{
+        catalog::{Catalog, Surroundings},
+        datapath::NodeSettings,
+    },
     model::DataPath,
     monitoring::{
         http,
         telemetry::{Health, Metrics},
     },
     node::{
-        host, kernel,
-        kernel::Linux,
+        host::{self, neighbours::Neighbours},
+        kernel::{self, Linux, NodeAddresses},
         takeover::{CoexistingKubeProxy, Lock},
     },
 };
@@ -74,21 +77,17 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
     let (health, metrics) = (Health::new(config.sync_period), Metrics::new());
     let (queries, started) = observers::start(config, path, health.clone(), &metrics);
     let kube_proxy = CoexistingKubeProxy::meet(config, path).await;
-    let (mut inputs, handles) = inputs::start(config, &metrics).await?;
+    let (mut inputs, handles) = inputs::start(config, path, &metrics).await?;
     started.get_or_init(|| handles.api.clone());
-    let servers = tokio::spawn(http::serve(
-        config,
-        path.name(),
-        health.clone(),
-        metrics.clone(),
-    ));
+    let servers = tokio::spawn(serve_ports(config, path, &kube_proxy, &health, &metrics));
     host::tune(config, ipvs.as_mut().filter(|_| path == DataPath::Ipvs)).await;
     let needs = host::firewall::Needs {
-        path,
+        path: config.ordinary_path(path),
         node_ports: config.node_port_range.clone(),
         ranges: Vec::new(),
     };
-    tokio::task::spawn_blocking(move || needs.warn_of_firewalls());
+    let forwards = config.parity.accept_mark.is_some();
+    tokio::task::spawn_blocking(move || needs.warn_of_firewalls(forwards));
     const UNREADABLE: &str = "cannot read the kernel's state";
     let mut kernel = Linux::open(ipvs, metrics.clone()).context(UNREADABLE)?;
     // Before anything is read, so that no change falls in between.
@@ -96,14 +95,63 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
     let notifications = futures::stream::unfold(notifications, async |mut notifications| {
         Some((notifications.next().await, notifications))
     });
-    let (policy, settings) = (config.policy.clone(), settings(config, path));
+    let (catalog, settings) = (catalog(config), settings(config, path));
     let engine = Engine::new(
-        kernel, policy, settings, handles, kube_proxy, health, metrics,
+        kernel, catalog, settings, handles, kube_proxy, health, metrics,
     );
     let mut engine = engine.await.context(UNREADABLE)?;
     tokio::select! {
         outcome = engine.run(&mut inputs, notifications, queries) => outcome,
         error = servers => Err(error?),
+    }
+}
+
+/// A kube-proxy that stays keeps its health and metrics ports, even across its restarts.
+fn serve_ports(
+    config: &Config,
+    path: DataPath,
+    kube_proxy: &CoexistingKubeProxy,
+    health: &Health,
+    metrics: &Metrics,
+) -> impl Future<Output = anyhow::Error> + Send + use<> {
+    let serve = |config: &Config| http::serve(config, path.name(), health.clone(), metrics.clone());
+    let meanwhile = kube_proxy
+        .stays()
+        .then(|| serve(&config.on_companion_ports()));
+    let (replaced, afterwards) = (kube_proxy.is_replaced(), serve(config));
+    async move {
+        if let Some(meanwhile) = meanwhile {
+            tokio::select! {
+                error = meanwhile => return error,
+                () = replaced => {}
+            }
+        }
+        afterwards.await
+    }
+}
+
+pub(crate) fn catalog(config: &Config) -> Catalog {
+    Catalog::with_parity(config.policy.clone(), config.parity.clone())
+}
+
+pub(crate) fn surroundings(
+    path: DataPath,
+    kernel: &impl NodeAddresses,
+    steering_mark: u32,
+    neighbours: Neighbours,
+) -> Surroundings {
+    let topology = kernel.topology();
+    let rules = topology.rules.iter().filter(|_| path == DataPath::Ipvs);
+    let rival = rules
+        .filter(|rule| rule.contests(steering_mark))
+        .min_by_key(|rule| rule.priority);
+    Surroundings {
+        lacks_ipvs: path == DataPath::Nftables,
+        subnets: topology.subnets.clone(),
+        hostile_to_ipvs: neighbours.hostile_to_ipvs,
+        rival_rule: rival.map(|rule| rule.priority),
+        rival_precedes_local: rival.is_some_and(|rule| rule.precedes_local(&topology.rules)),
+        ephemeral_node_ports: neighbours.ephemeral_node_ports,
     }
 }
 

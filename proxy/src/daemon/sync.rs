@@ -9,7 +9,7 @@ use crate::{
     desired::{
         catalog::{Catalog, Dependency, Interest},
         datapath::Ranges,
-        plan,
+        plan::{self, LocalhostPort},
     },
     model::{Family, HealthCheck, Kind, NodePortAddresses, Origin, Role, ServiceKey},
     monitoring::telemetry::SyncKind,
@@ -48,9 +48,10 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         for batch in batches(&self.catalog, &mut keys, first) {
             let checks = Vec::from_iter(batch.iter().map(|key| self.stage(key, &mut ended)));
             self.reconciler.commit(report).await;
-            // A health check port opens only when its Service's commit is done.
-            for (key, check) in batch.iter().zip(checks) {
+            // A Service's ports open only when its commit is done.
+            for (key, (check, localhost)) in batch.iter().zip(checks) {
                 self.health_checks.set(key, check);
+                self.handles.relays.set(key, localhost);
             }
         }
         self.stop(ended);
@@ -122,13 +123,19 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         }
     }
 
-    fn stage(&mut self, key: &ServiceKey, ended: &mut HashSet<Dependency>) -> Option<HealthCheck> {
+    /// Returns what the proxy itself must listen on for the Service.
+    fn stage(
+        &mut self,
+        key: &ServiceKey,
+        ended: &mut HashSet<Dependency>,
+    ) -> (Option<HealthCheck>, Vec<LocalhostPort>) {
         let mut plan = plan::plan(&self.catalog, key, Some(&self.reconciler));
         let limitations = self.reconciler.stage(key, &plan);
         if !self.reconciler.is_limited(key) {
             self.catalog.set_full_backends(key, Vec::new());
         }
         self.gauges.count_no_local_endpoints(key, &plan);
+        let localhost = plan::localhost_ports(&self.catalog, key, &plan);
         plan.warnings.extend(limitations);
         match self.catalog.service(key) {
             Some(service) => self.handles.events.report(service, &plan.warnings),
@@ -144,7 +151,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
                 Interest::Began(_) => {}
             }
         }
-        plan.health_check
+        (plan.health_check, localhost)
     }
 
     fn stop(&mut self, ended: HashSet<Dependency>) {

@@ -111,7 +111,7 @@ fn judge_ipvs(mode: Mode, ipvs: Option<Result<(), Error>>) -> (DataPath, Finding
     let check = Check("data path");
     let load = ["modprobe ip_vs".to_owned()];
     let finding = match ipvs {
-        Some(Ok(())) => return (DataPath::Ipvs, check.ok("IPVS")),
+        Some(Ok(())) => return (DataPath::Ipvs, check.ok("IPVS is available")),
         None => check.ok("nftables, as configured"),
         Some(Err(Error::Unavailable)) if mode == Mode::Ipvs => check
             .fail(

@@ -4,7 +4,7 @@ use super::{Check, Finding};
 use crate::{
     config::Config,
     model::{DataPath, Role},
-    node::takeover::KubeProxy,
+    node::takeover::{KubeProxy, Leftovers},
 };
 
 const CHECK: Check = Check("kube-proxy");
@@ -12,6 +12,16 @@ const CHECK: Check = Check("kube-proxy");
 pub(super) async fn check(config: &Config, path: DataPath) -> Finding {
     let is_companion = config.policy.role == Role::Companion;
     let Some(found) = KubeProxy::find(config).await else {
+        let survey = Leftovers::survey()
+            .await
+            .ok()
+            .filter(|_| config.takes_over());
+        if let Some(leftovers) = survey.filter(|leftovers| !leftovers.is_empty()) {
+            return CHECK.warn(
+                format!("none was found, but it has left {}", leftovers.describe().join(", ")),
+                "a running portway removes that within one sync period; if it comes back, keep kube-proxy's DaemonSet off this node",
+            );
+        }
         return match is_companion && config.uses_api() {
             true => CHECK.warn(
                 "none was found, and a companion serves only annotated or labelled Services",
@@ -23,7 +33,7 @@ pub(super) async fn check(config: &Config, path: DataPath) -> Finding {
     if config.takes_over() {
         return CHECK.fail(
             format!("{found} is running, and portway cannot take over until it stops"),
-            "keep kube-proxy's DaemonSet off this node, or run portway with --companion",
+            "keep kube-proxy's DaemonSet off this node; if it is a static pod or part of another program, turn it off there, or run portway with --companion",
         );
     }
     if found.mode == Some("ipvs") && path == DataPath::Ipvs {

@@ -8,9 +8,11 @@ mod sysctls;
 
 use serde::Serialize;
 
+use self::firewall::FirewallDemands;
 use crate::{
     admin::{inspect::ProxyView, socket},
     config::Config,
+    model::DataPath,
     node::host::{Sysctls, firewall::Needs, version},
 };
 
@@ -106,15 +108,37 @@ pub async fn examine(config: &Config, proxy: &Result<ProxyView, socket::Error>) 
     findings.push(sysctls::node_ports(&sysctls, &config.node_port_range));
 
     ranges.extend(config.policy.vip_ranges.iter().map(|range| range.cidr));
-    let needs = Needs {
-        path,
-        node_ports: config.node_port_range.clone(),
-        ranges,
-    };
-    findings.extend(firewall::check(&needs, can_look).await);
+    let demands = firewall_demands(config, path, ranges, running.is_some()).await;
+    findings.extend(firewall::check(&demands, can_look).await);
     findings.push(kube_proxy::check(config, path).await);
     findings.extend(cluster);
     findings
+}
+
+async fn firewall_demands(
+    config: &Config,
+    path: DataPath,
+    ranges: Vec<ipnet::IpNet>,
+    is_running: bool,
+) -> FirewallDemands {
+    let status = socket::status_with_paths(None).await;
+    let services = status.map(|(_, services)| services).unwrap_or_default();
+    let is_used = |path| services.iter().any(|service| service.is_on(path));
+    let paths = [DataPath::Ipvs, DataPath::Nftables].into_iter();
+    let needs = |path| Needs {
+        path,
+        node_ports: config.node_port_range.clone(),
+        ranges: ranges.clone(),
+    };
+    let checks = services.iter().filter_map(|service| service.health_check);
+    FirewallDemands {
+        needs: (paths.filter(|each| is_used(*each) || *each == config.ordinary_path(path)))
+            .map(needs)
+            .collect(),
+        health_check_ports: checks.map(|check| check.port).collect(),
+        will_accept: !is_running && config.takes_over() && config.parity.accept_mark.is_some(),
+        uses_ipvs: is_used(DataPath::Ipvs),
+    }
 }
 
 fn proxy(proxy: &Result<ProxyView, socket::Error>) -> Finding {
@@ -145,7 +169,6 @@ fn proxy(proxy: &Result<ProxyView, socket::Error>) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::DataPath;
 
     #[test]
     fn only_an_impostor_is_to_be_ended() {

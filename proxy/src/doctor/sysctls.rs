@@ -108,7 +108,7 @@ pub(super) fn node_ports(sysctls: &Sysctls, range: &RangeInclusive<u16>) -> Find
     let reserved = reserved.map_or(ports.clone(), |earlier| format!("{earlier},{ports}"));
     check
         .warn(
-            format!("net.ipv4.ip_local_port_range overlaps the NodePorts {ports}, so some of the node's own connections may hang"),
+            format!("net.ipv4.ip_local_port_range overlaps the NodePorts {ports}, so Services with a NodePort cannot use IPVS"),
             "reserve the NodePorts, and in /etc/sysctl.d too",
         )
         .with([format!("sysctl -w {name}={reserved}")])

@@ -1,8 +1,10 @@
 //! Sharing a node with kube-proxy and other programs, and replacing kube-proxy.
 
 mod companion;
+mod data_paths;
 mod leftovers;
 mod other_programs;
+mod returning;
 mod takeover;
 
 use super::Scenario;
@@ -10,7 +12,9 @@ use super::Scenario;
 pub fn scenarios() -> Vec<Scenario> {
     let files = [
         companion::scenarios(),
+        data_paths::scenarios(),
         leftovers::scenarios(),
+        returning::scenarios(),
         other_programs::scenarios(),
         takeover::scenarios(),
     ];

@@ -81,7 +81,7 @@ impl<'a> RoundTrip<'a> {
     fn kube_proxy_state(&self) -> Result<Vec<String>> {
         let state = self.sh(
             "iptables-save; ip6tables-save; ipset list -n; nft list tables
-             ip -o address | grep kube-ipvs0 || true",
+             ip -o address show scope global | grep kube-ipvs0 || true",
         )?;
         let named = |line: &&str| {
             ["KUBE-", "kube-proxy", "kube-ipvs0"]

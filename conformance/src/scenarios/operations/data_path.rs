@@ -17,14 +17,14 @@ fn serves_on(t: &Case, proxy: &Process, path: &str, reason: &str) -> Result<()> 
     let b = t.backend(B, "b")?;
     let web = t.service("web").port(80).node_port().backed_by(&[&b])?;
     (t.outside()?.reaches(&web.node_port(A, 80), &[&b])?).masqueraded_by(A)?;
-    proxy.logs(&["data path, since", reason])?;
+    proxy.logs(&[reason])?;
     let mode = (t.node(A)).http_get((Pair::LOOPBACK.v4, 10249), "/proxyMode")?;
     ensure!(mode.body == path, "{mode:?}");
     Ok(())
 }
 
 fn with_no_mode_the_kernel_decides(t: &Case) -> Result<()> {
-    let spec = t.proxy(A).kind(Kind::Portway);
+    let spec = t.proxy(A).kind(Kind::Portway).without("--proxy-mode");
     let proxy = spec.clone().flags(&["--ipvs-scheduler=lc"]).start()?;
     if t.node(A).run(&["ipvsadm", "-L"]).is_ok() {
         return serves_on(t, &proxy, "ipvs", "has IPVS");

@@ -44,7 +44,11 @@ fn complaints(node: &Host, wrapper: &str, flags: &str, code: i32) -> Result<(Str
 
 fn its_remedies_mend_a_broken_node(t: &Case) -> Result<()> {
     let (node, client, b) = (t.node(A), t.outside()?, t.backend(B, "b")?);
-    t.proxy(A).start()?.is_ready()?;
+    // Otherwise the proxy's own chain would soon mend iptables.
+    t.proxy(A)
+        .flags(&["--ipvs-sync-period=1h"])
+        .start()?
+        .is_ready()?;
     let web = t
         .service("web")
         .named_port("", Tcp, 80)
@@ -72,12 +76,8 @@ fn its_remedies_mend_a_broken_node(t: &Case) -> Result<()> {
     for program in IPTABLES {
         node.run(&[program, "-w", "-P", "FORWARD", "DROP"])?;
     }
-    // IPVS takes packets from the input hook, which rejects; nftables has them forwarded.
-    if t.kind.uses_ipvs() {
-        client.is_refused(&frontend)?;
-    } else {
-        client.is_dropped(&frontend)?;
-    }
+    // The ephemeral ports have moved the Service off IPVS, so it is forwarded on either path.
+    client.is_dropped(&frontend)?;
 
     let (text, report) = complaints(node, "", "", PROBLEM)?;
     for (name, _) in sysctls {

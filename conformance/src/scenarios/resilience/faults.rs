@@ -157,7 +157,7 @@ pub(super) fn programmed(t: &Case) -> Result<Vec<String>> {
             .as_array()
             .into_iter()
             .flatten()
-            .filter(|_| !name.starts_with("affinity"))
+            .filter(|_| !name.starts_with("affinity") && !name.starts_with("backends"))
         {
             let mut element = element.clone();
             if name.contains("slots") {

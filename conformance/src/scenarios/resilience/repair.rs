@@ -85,7 +85,9 @@ impl Victim {
                     &format!("ip route del local {vip} table local"),
                 ),
                 fault(Cost::Flows, "ip rule del pref 90"),
-                fault(Cost::Nothing, "ip link del kube-ipvs0"),
+                // The routes go with it.
+                fault(Cost::Flows, "ip link del kube-ipvs0"),
+                fault(Cost::Flows, "ip link set kube-ipvs0 down"),
                 fault(Cost::Flows, "ipvsadm -C"),
                 fault(
                     Cost::Connections,

@@ -10,7 +10,13 @@ pub fn scenarios() -> Vec<Scenario> {
             .portway_only()
             .full_run_only()
     };
-    vec![upgrade(), upgrade().on_nftables()]
+    let moving = scenario(in_the_default_mode_ordinary_services_leave_ipvs);
+    let moving = moving
+        .own_world()
+        .portway_only()
+        .ipvs_only()
+        .full_run_only();
+    vec![upgrade(), upgrade().on_nftables(), moving]
 }
 
 const HEALTH_PORT: u16 = 8081;
@@ -97,9 +103,12 @@ fn the_release_is_replaced_under_traffic(t: &Case) -> Result<()> {
     }
     all_is_as_before().context("after the upgrade")?;
     if let Some(writes) = &writes {
-        let seen = writes.take()?;
+        // Chains and routes are migrated.
+        let mut seen = writes.take()?;
+        seen.retain(|write| !write.contains("nftables") && !write.contains("rtnetlink"));
         ensure!(seen.is_empty(), "the upgrade wrote {seen:?}");
     }
+    is_migrated(t.node(A))?;
     let shares = [(&mix.heavy, 3), (&mix.light, 1)];
     clients[0].splits(&mix.annotated.cluster_ip(80).tcp().v4(), &shares)?;
 
@@ -112,6 +121,73 @@ fn the_release_is_replaced_under_traffic(t: &Case) -> Result<()> {
     guarded.delete()?;
     clients[1].is_not_served(&guarded.every_frontend(80))?;
     draining.still_reach(&mix.a)
+}
+
+/// The release put its routes on `lo`, and gave its routing rule their protocol.
+fn is_migrated(node: &Host) -> Result<()> {
+    for family in ["-4", "-6"] {
+        let routes = node.sh(&format!("ip {family} route show table all proto 201"))?;
+        ensure!(
+            routes
+                .lines()
+                .all(|route| route.contains(" dev kube-ipvs0 ")),
+            "{routes}"
+        );
+        let rules = node.sh(&format!("ip {family} -details rule show table 201"))?;
+        ensure!(
+            rules.lines().all(|rule| rule.contains("proto kernel")),
+            "{rules}"
+        );
+        ensure!(
+            rules.lines().count() == usize::from(!routes.is_empty()),
+            "{rules}"
+        );
+    }
+    Ok(())
+}
+
+fn in_the_default_mode_ordinary_services_leave_ipvs(t: &Case) -> Result<()> {
+    let (node, b, clients) = (t.node(A), t.backend(B, "b")?, [t.pod(A)?, t.outside()?]);
+    let service = |name| t.service(name).port(80).exposed();
+    let plain = service("plain").backed_by(&[&b])?;
+    let annotated = service("annotated")
+        .annotate("scheduler", "lc")
+        .backed_by(&[&b])?;
+    let frontends = plain.every_frontend(80).and(&annotated.every_frontend(80));
+    let proxy = t
+        .proxy(A)
+        .without("--proxy-mode")
+        .flags(&["--drain-timeout=1s"]);
+    let released = proxy.clone().released()?.start()?;
+    in_parallel(&clients, |client| client.reaches(&frontends, &[&b]))?;
+    let streams = frontends.filter(|target| target.protocol != Udp);
+    let streams = in_parallel([&clients[0], &clients[1], node], |client| {
+        client.open(&streams)
+    })?;
+    let loads = in_parallel(&clients, |client| client.load(&frontends))?;
+
+    released.stop()?;
+    proxy.start()?.is_ready()?;
+    // For longer than the drain timeout.
+    throughout(Duration::from_secs(4), || {
+        streams.iter().try_for_each(|flows| flows.still_reach(&b))
+    })?;
+    drop(streams);
+    for (service, stays) in [(&plain, false), (&annotated, true)] {
+        for target in service.every_frontend(80).targets()? {
+            eventually(|| {
+                ensure!(
+                    node.has_virtual_server(target)? == stays,
+                    "{target} on IPVS should be {stays}"
+                );
+                Ok(())
+            })?;
+        }
+    }
+    is_migrated(node)?;
+    loads
+        .into_iter()
+        .try_for_each(|load| load.lost_nothing().map(drop))
 }
 
 /// A client, a frontend that it uses, and the backends that must answer.

@@ -58,7 +58,8 @@ fn no_backends_means_refusal_on_every_frontend(t: &Case) -> Result<()> {
 fn a_node_routes_by_fwmark_only_while_it_has_such_an_address(t: &Case) -> Result<()> {
     let routes_by_fwmark = |expected: bool| {
         let found = t.node(A).sh("ip rule; nft list table inet portway")?;
-        let parts = ["lookup 201", "meta mark set"].map(|part| found.contains(part));
+        let parts =
+            ["lookup 201", "meta mark set meta mark | 0x00008000"].map(|part| found.contains(part));
         ensure!(parts == [expected; 2], "{found}");
         Ok(())
     };

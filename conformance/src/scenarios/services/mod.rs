@@ -9,6 +9,7 @@ mod health_check_port;
 mod local_detection;
 mod masquerade;
 mod node_port;
+mod parity;
 mod selection;
 mod source_ranges;
 mod topology;
@@ -27,6 +28,7 @@ pub fn scenarios() -> Vec<Scenario> {
         local_detection::scenarios(),
         masquerade::scenarios(),
         node_port::scenarios(),
+        parity::scenarios(),
         selection::scenarios(),
         source_ranges::scenarios(),
         topology::scenarios(),

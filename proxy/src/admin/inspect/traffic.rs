@@ -111,19 +111,23 @@ impl Meter {
 
     /// The addresses that have had connections. Conntrack's include other programs' translations.
     pub async fn used(&mut self) -> Result<Vec<Socket>> {
-        let Some(client) = &mut self.ipvs else {
-            return Ok(self.flows().await?.keys().copied().collect());
-        };
-        Ok((client.services().await?.into_iter())
-            .filter(|entry| entry.service.flags.contains(TAG) && entry.stats.connections > 0)
-            .filter_map(|entry| frontend_of(entry.service.id))
-            .collect())
+        let mut used = std::collections::BTreeSet::from_iter(self.flows().await?.keys().copied());
+        if let Some(client) = &mut self.ipvs {
+            used.extend(
+                (client.services().await?.into_iter())
+                    .filter(|entry| {
+                        entry.service.flags.contains(TAG) && entry.stats.connections > 0
+                    })
+                    .filter_map(|entry| frontend_of(entry.service.id)),
+            );
+        }
+        Ok(used.into_iter().collect())
     }
 
     pub async fn read(&mut self, frontend: Socket) -> Result<Reading> {
         let (mut whole, backends) = match self.read_server(frontend).await? {
             Some(reading) => reading,
-            // Beside kube-proxy's IPVS mode, nftables may balance a Service on the IPVS path too.
+            // nftables balances it.
             None => {
                 let flows = self.flows().await?.get(&frontend).into_iter().flatten();
                 let backends = flows.map(|(backend, &open)| {

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{ADDRESS, AdminRequest, Explained, TIMEOUT, stranger};
-use crate::admin::inspect::{ProxyView, Selector, ServiceView, explain::Question};
+use crate::admin::inspect::{ProxyView, Selector, ServiceView, WithPath, explain::Question};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -42,6 +42,12 @@ pub async fn proxy() -> Result<ProxyView, Error> {
 }
 
 pub async fn status(selector: Option<Selector>) -> Result<(ProxyView, Vec<ServiceView>), Error> {
+    ask(&AdminRequest::Status(selector)).await
+}
+
+pub(crate) async fn status_with_paths(
+    selector: Option<Selector>,
+) -> Result<(ProxyView, Vec<WithPath<ServiceView>>), Error> {
     ask(&AdminRequest::Status(selector)).await
 }
 

@@ -15,9 +15,12 @@ use super::{ADDRESS, AdminRequest, Explained, TIMEOUT, stranger};
 use crate::{
     admin::{
         EngineHandle,
-        inspect::{ProxyView, Selector, ServiceView, explain},
+        inspect::{ProxyView, Selector, ServiceView, WithPath, explain},
     },
-    desired::{catalog::Catalog, plan, plan::ServicePlan},
+    desired::{
+        catalog::Catalog,
+        plan::{self, PathReason, ServicePlan},
+    },
     model::ServiceKey,
     node::{
         kernel::Linux,
@@ -128,7 +131,8 @@ async fn status(
                 for (view, port) in view.ports.iter_mut().zip(&plan.ports) {
                     view.spare_servers = reconciler.spare_servers(port);
                 }
-                view
+                let path = PathReason::of(catalog, key, &plan).map(Into::into);
+                WithPath { view, path }
             };
             (batch.iter().map(view))
                 .filter(|view| named || !view.ports.is_empty() || !view.warnings.is_empty())

@@ -15,6 +15,7 @@ use crate::{
     desired::datapath::{NodeSettings, Ranges, RouteKind, TAG},
     model::DataPath,
     node::{
+        host::firewall::accept::{Accepts, FilterTable},
         kernel::{Kernel, Linux, TABLE},
         reconciler::Reconciler,
         takeover::{KubeProxy, Lock},
@@ -64,6 +65,9 @@ pub async fn cleanup(arguments: &CleanupArgs, config: &Config) -> anyhow::Result
         if !reconciler.needs_table() {
             reconciler.kernel().plumb(false, None).await?;
             table.delete()?;
+            for firewall in FilterTable::with_chain().await {
+                firewall.write(&Accepts::Nothing).await?;
+            }
         }
         let left = inventory(reconciler.kernel(), &mut table).await?;
         ensure!(
@@ -128,6 +132,12 @@ async fn inventory(kernel: &mut Linux, table: &mut Table) -> anyhow::Result<Vec<
         table
             .exists()?
             .then(|| format!("nftables table inet {TABLE}")),
+    );
+    found.extend(
+        FilterTable::with_chain()
+            .await
+            .iter()
+            .map(ToString::to_string),
     );
     found.sort();
     Ok(found)

@@ -20,7 +20,8 @@ use crate::{
     model::DataPath,
     monitoring::telemetry::Metrics,
     node::{
-        host, kernel,
+        host::{self, neighbours::Neighbours},
+        kernel,
         kernel::{Interfaces, Linux},
         reconciler,
         reconciler::{Facts, Reconciler, Subject},
@@ -80,6 +81,13 @@ pub(super) async fn diff(mut catalog: Catalog, config: &Config, format: Output) 
     let (path, _) = host::choose_path(config.mode).await.context(UNREADABLE)?;
     let kernel = open_kernel().await.context(UNREADABLE)?;
     catalog.set_this_node(this_node(&catalog, config, path, kernel.interfaces()).await);
+    let neighbours = Neighbours::find(&config.node_port_range).await;
+    catalog.set_surroundings(daemon::surroundings(
+        path,
+        &kernel,
+        config.steering_mark(),
+        neighbours,
+    ));
     let reconciler = Reconciler::new(kernel, daemon::settings(config, path), Ranges::default());
     let mut reconciler = reconciler.await.context(UNREADABLE)?;
 

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     admin::{
         inspect::{
-            explain,
+            Selector, WithPath, explain,
             explain::{
                 Answer, Choice, Client, ClientKind, ClientRoute, Explanation, Outcome, Question,
             },
@@ -32,8 +32,11 @@ const SECOND_LOOK: Duration = Duration::from_millis(300);
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct ExplainOutput {
-    #[serde(flatten)]
+    #[serde(skip)]
     explanation: Explanation,
+    /// The explanation's, with their data paths.
+    services: Vec<WithPath<Answer>>,
+    notes: Vec<String>,
     kernel: Comparison,
     /// Why the proxy's knowledge may be out of date.
     proxy_trouble: Option<String>,
@@ -45,6 +48,19 @@ enum Comparison {
     Agrees,
     Differs { differences: Vec<Difference> },
     NotChecked { reason: String },
+}
+
+impl ExplainOutput {
+    fn new(explanation: Explanation, kernel: Comparison, proxy_trouble: Option<String>) -> Self {
+        let answers = explanation.services.iter().cloned();
+        Self {
+            services: answers.map(|view| WithPath { view, path: None }).collect(),
+            notes: explanation.notes.clone(),
+            explanation,
+            kernel,
+            proxy_trouble,
+        }
+    }
 }
 
 pub async fn explain(arguments: &ExplainArgs, config: Config) -> Result<Exit> {
@@ -60,14 +76,11 @@ pub async fn explain(arguments: &ExplainArgs, config: Config) -> Result<Exit> {
             report = ask(&question).await?;
         }
     } else {
-        let catalog = objects::from_files(config.policy, &arguments.files.paths)?;
+        let catalog = objects::from_files(&config, &arguments.files.paths)?;
         let plan = |key: &ServiceKey| crate::desired::plan::plan(&catalog, key, None);
         let reason = "this is a preview from files, in which probes pass".into();
-        report = ExplainOutput {
-            explanation: explain::explain(&catalog, plan, &question),
-            kernel: Comparison::NotChecked { reason },
-            proxy_trouble: None,
-        };
+        let explanation = explain::explain(&catalog, plan, &question);
+        report = ExplainOutput::new(explanation, Comparison::NotChecked { reason }, None);
     }
     match arguments.format.output {
         Output::Json => output::print_json(&report)?,
@@ -93,11 +106,20 @@ async fn ask(question: &Question) -> Result<ExplainOutput> {
             Err(error) => not_checked(format!("{error:#}")),
         },
     };
-    Ok(ExplainOutput {
-        explanation,
-        kernel,
-        proxy_trouble: proxy.trouble(),
-    })
+    let mut report = ExplainOutput::new(explanation, kernel, proxy.trouble());
+    for answer in &mut report.services {
+        let selector = Selector {
+            namespace: answer.id.namespace.to_string(),
+            name: Some(answer.id.name.to_string()),
+        };
+        let mut namesakes = socket::status_with_paths(Some(selector))
+            .await?
+            .1
+            .into_iter();
+        let service = namesakes.find(|service| service.id.kind == answer.id.kind);
+        answer.path = service.and_then(|service| service.path);
+    }
+    Ok(report)
 }
 
 fn render(report: &ExplainOutput) -> Result<String> {
@@ -109,7 +131,7 @@ fn render(report: &ExplainOutput) -> Result<String> {
     for note in &report.explanation.notes {
         writeln!(text, "{}", plain(note))?;
     }
-    let services = report.explanation.services.iter();
+    let services = report.services.iter();
     text += &services.map(service).collect::<Vec<_>>().join("\n");
     if report.explanation.routes().next().is_none() {
         return Ok(text);
@@ -139,13 +161,15 @@ fn render(report: &ExplainOutput) -> Result<String> {
     Ok(text)
 }
 
-fn service(answer: &Answer) -> String {
+fn service(answer: &WithPath<Answer>) -> String {
     let name = format!("{} {}", answer.id.kind, answer.id);
     let mut parts: Vec<_> = answer
         .routes
         .iter()
         .map(|each| route(&name, each))
         .collect();
+    let path = answer.path.iter().filter(|_| !answer.routes.is_empty());
+    parts.extend(path.map(|path| format!("Its data path is {}.\n", plain(path))));
     parts.extend(answer.unserved.iter().map(|reason| {
         let verdict = styled(BAD, "does not answer here");
         format!("{} {verdict}: {}.\n", styled(STRONG, &name), plain(reason))

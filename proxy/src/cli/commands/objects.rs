@@ -19,7 +19,7 @@ use crate::{
     config::Config,
     desired::catalog::{Catalog, ThisNode},
     inputs::source::manifests,
-    model::{Collection, KINDS, Policy, Update},
+    model::{Collection, KINDS, Update},
 };
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(120);
@@ -58,8 +58,8 @@ pub(super) async fn running_proxy() -> Option<ProxyView> {
     socket::proxy().await.ok()
 }
 
-pub(super) fn from_files(policy: Policy, files: &[PathBuf]) -> Result<Catalog> {
-    let mut catalog = Catalog::new(policy);
+pub(super) fn from_files(config: &Config, files: &[PathBuf]) -> Result<Catalog> {
+    let mut catalog = crate::daemon::catalog(config);
     for object in manifests::read(files)? {
         catalog.apply(Update::Apply(object));
     }
@@ -69,7 +69,7 @@ pub(super) fn from_files(policy: Policy, files: &[PathBuf]) -> Result<Catalog> {
 
 /// One reading of what the proxy would watch.
 pub(super) async fn from_cluster(config: &Config) -> Result<Catalog> {
-    let mut catalog = from_files(config.policy.clone(), &config.manifests)?;
+    let mut catalog = from_files(config, &config.manifests)?;
     let mut kubeconfig = config.kubeconfig.clone();
     if !config.has_credentials() {
         if !config.manifests.is_empty() {

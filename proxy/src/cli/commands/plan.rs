@@ -26,7 +26,7 @@ pub async fn plan(arguments: &PlanArgs, cli: &Cli) -> anyhow::Result<Exit> {
     let config = objects::config_of(cli, proxy.as_ref())?;
     let catalog = match files.is_empty() {
         true => objects::from_cluster(&config).await?,
-        false => objects::from_files(config.policy.clone(), files)?,
+        false => objects::from_files(&config, files)?,
     };
     if arguments.diff {
         return diff::diff(catalog, &config, arguments.format.output).await;

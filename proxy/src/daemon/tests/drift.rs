@@ -13,7 +13,7 @@ fn service(servers: u16) -> Object {
         target_port: None,
         node_port: None,
     };
-    service.ports = (1..=servers).map(port).collect();
+    service.ports = (1001..=1000 + servers).map(port).collect();
     Object::Service(service)
 }
 

@@ -1,5 +1,6 @@
 //! The real engine on a fake kernel.
 
+mod data_path;
 mod draining;
 mod drift;
 mod event_loop;
@@ -26,11 +27,14 @@ use super::{
 };
 use crate::{
     cluster::Events,
-    desired::datapath::NodeSettings,
+    desired::{catalog::Catalog, datapath::NodeSettings},
     inputs::{probe::Prober, resolver::Resolver},
-    model::{Collection, DataPath, Kind, Object, ObjectKey, Origin, Policy, ServiceCidr, Update},
+    model::{
+        Collection, DataPath, Kind, Object, ObjectKey, Origin, Parity, Policy, ServiceCidr, Update,
+    },
     monitoring::telemetry::{Health, Metrics},
     node::{
+        host::{firewall::accept::AcceptChain, localhost::Relays, neighbours::Neighbours},
         kernel::{
             News,
             fake::{FakeKernel, KernelState},
@@ -82,8 +86,17 @@ impl Proxy {
         Self::start_with(state, settings(path), objects).await
     }
 
-    /// The objects wait in the queue for the first turn.
     async fn start_with(state: KernelState, settings: NodeSettings, objects: &Objects) -> Self {
+        Self::start_as(state, settings, Parity::default(), objects).await
+    }
+
+    /// The objects wait in the queue for the first turn.
+    async fn start_as(
+        state: KernelState,
+        settings: NodeSettings,
+        parity: Parity,
+        objects: &Objects,
+    ) -> Self {
         let mut kernel = FakeKernel {
             state,
             ..FakeKernel::default()
@@ -100,6 +113,8 @@ impl Proxy {
             prober: Prober::new(send_verdict),
             resolver: Resolver::new(send_name),
             events: Events::new(None, "here"),
+            relays: Relays::new(),
+            accept_chain: AcceptChain::absent(),
         };
         let (kube_proxy, health) = (
             CoexistingKubeProxy::absent(),
@@ -107,7 +122,7 @@ impl Proxy {
         );
         let engine = Engine::new(
             kernel,
-            policy(),
+            Catalog::with_parity(policy(), parity),
             settings,
             handles,
             kube_proxy,
@@ -121,6 +136,7 @@ impl Proxy {
                 verdicts,
                 names,
                 api_servers: watch::Sender::default().subscribe(),
+                neighbours: watch::Sender::default().subscribe(),
             },
             updates,
             short_ticks: 0,

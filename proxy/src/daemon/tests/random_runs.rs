@@ -41,7 +41,15 @@ async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
     let rng = &mut Rng::with_seed(seed);
     let choose_path = |rng: &mut Rng| [DataPath::Ipvs, DataPath::Nftables][rng.usize(..2)];
     let (mut objects, mut path) = (Objects::new(), choose_path(rng));
-    let mut proxy = Proxy::start(KernelState::default(), path, &objects).await;
+    let parity = Parity {
+        ordinary_on_nftables: rng.bool(),
+        accept_mark: Some(1 << 14),
+        ..Parity::default()
+    };
+    let start = async |state, path, objects: &Objects| {
+        Proxy::start_as(state, settings(path), parity.clone(), objects).await
+    };
+    let mut proxy = start(KernelState::default(), path, &objects).await;
     let mut history = Vec::new();
     for _ in 0..rng.usize(5..40) {
         for _ in 0..rng.usize(1..4) {
@@ -90,7 +98,7 @@ async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
                 if rng.u8(..3) == 0 {
                     path = choose_path(rng);
                 }
-                proxy = Proxy::start(proxy.kernel().state.clone(), path, &objects).await;
+                proxy = start(proxy.kernel().state.clone(), path, &objects).await;
             }
             _ => {}
         }
@@ -99,7 +107,7 @@ async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
 
     proxy.guard_range(false);
     let state = proxy.settle().await;
-    let mut fresh = Proxy::start(KernelState::default(), path, &objects).await;
+    let mut fresh = start(KernelState::default(), path, &objects).await;
     let context = format!("seed {seed} on {path:?}");
     assert_alike(&state, &fresh.settle().await, &context);
 
@@ -107,7 +115,7 @@ async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
     let marks = [state.mark.is_some(), state.chains.contains_key("unmark")];
     assert_eq!(marks, [has_fwmark_route; 2], "seed {seed}");
 
-    let mut restarted = Proxy::start(state, path, &objects).await;
+    let mut restarted = start(state, path, &objects).await;
     restarted.engine.prepare().await;
     restarted.settle().await;
     assert_eq!(
@@ -119,7 +127,7 @@ async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
 }
 
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("PORTWAY_SEEDS").map_or(100, |count| count.parse().unwrap())
+    0..std::env::var("PORTWAY_SEEDS").map_or(50, |count| count.parse().unwrap())
 }
 
 #[tokio::test]

@@ -66,8 +66,11 @@ impl Catalog {
 
     /// Whether the whole of an admitted address may be made local and closed to other ports.
     pub fn may_own(&self, service: &Service, address: IpAddr, kind: ClaimKind) -> bool {
+        let is_allocated = kind == ClaimKind::ClusterIp && service.key.origin == Origin::Api;
         !kind.is_external()
             && !self.is_node_address(address)
+            // Some machine announces it, and with a local route every node would answer ARP for it.
+            && (is_allocated || !self.is_on_link(address))
             && (!self.is_api_address(address) || may_front_the_api(service, kind))
     }
 
@@ -144,6 +147,9 @@ impl Catalog {
             ));
         }
         let from_api = service.key.origin == Origin::Api;
+        if kind == ClaimKind::ExternalIp && from_api && self.parity.ignores_external_ips {
+            return Err("the feature gate AllowServiceExternalIPs is off; use a load balancer or a NodePort".into());
+        }
         if kind.is_external() || (kind == ClaimKind::ClusterIp && from_api) {
             return Ok(());
         }
@@ -154,12 +160,16 @@ impl Catalog {
                     && namespace.is_none_or(|allowed| *allowed == service.key.namespace)
             })
         };
+        let is_a_nodes = match kind {
+            ClaimKind::Vip => self.is_fixed_node_address(address),
+            _ => self.is_node_address(address),
+        };
         let taken = if kind == ClaimKind::Vip && from_api && !in_range() {
             return Err(format!(
                 "it is outside the --vip-cidrs that namespace {} may use; pick an address inside them, or ask an administrator to add its range",
                 service.key.namespace
             ));
-        } else if self.is_node_address(address) {
+        } else if is_a_nodes {
             "it is a node's address"
         } else if self.is_pod_address(address) {
             "it lies in the pod range"

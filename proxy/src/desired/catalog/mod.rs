@@ -13,13 +13,14 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 pub use dependencies::{Dependency, Interest};
 use ipnet::IpNet;
+pub(crate) use this_node::Surroundings;
 pub use this_node::ThisNode;
 
 use self::index::{Index, Store};
 use crate::{
     model::{
-        EndpointSlice, Kind, Name, ObjectKey, Policy, ProbeTarget, Service, ServiceCidr,
-        ServiceKey, Socket, Verdict,
+        EndpointSlice, Kind, Name, ObjectKey, Parity, Policy, ProbeTarget, Role, Service,
+        ServiceCidr, ServiceKey, Socket, Verdict,
     },
     support::collections::{HashMap, HashSet},
 };
@@ -29,7 +30,9 @@ const DERIVED_PREFIX: &str = "derived-";
 
 pub struct Catalog {
     policy: Policy,
+    parity: Parity,
     this_node: ThisNode,
+    surroundings: Surroundings,
     services: Store<Service>,
     slices: Store<EndpointSlice>,
     /// Sorted by name, so that a plan does not depend on the order of arrival.
@@ -53,9 +56,15 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(policy: Policy) -> Self {
+        Self::with_parity(policy, Parity::default())
+    }
+
+    pub(crate) fn with_parity(policy: Policy, parity: Parity) -> Self {
         Self {
             policy,
+            parity,
             this_node: ThisNode::default(),
+            surroundings: Surroundings::default(),
             services: Store::new(),
             slices: Store::new(),
             slices_by_service: HashMap::default(),
@@ -75,6 +84,16 @@ impl Catalog {
 
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    pub(crate) fn parity(&self) -> &Parity {
+        &self.parity
+    }
+
+    pub(crate) fn set_role(&mut self, role: Role) {
+        if std::mem::replace(&mut self.policy.role, role) != role {
+            self.mark_all();
+        }
     }
 
     /// Services and ServiceImports, in no order.

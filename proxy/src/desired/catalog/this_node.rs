@@ -21,7 +21,35 @@ pub struct ThisNode {
     pub kube_proxy_leftovers: bool,
 }
 
+/// What on this node decides where IPVS may be used.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Surroundings {
+    /// The node's data path is nftables, by configuration or for want of IPVS.
+    pub lacks_ipvs: bool,
+    /// The networks that the node is attached to.
+    pub subnets: Vec<IpNet>,
+    /// A program that IPVS traffic is known to slip past or be dropped by.
+    pub hostile_to_ipvs: Option<&'static str>,
+    /// The priority of another program's routing rule that gets in the way of ours.
+    pub rival_rule: Option<u32>,
+    /// That rule gets in the way of our local routes too.
+    pub rival_precedes_local: bool,
+    /// The node's own connections can start from a port in the NodePort range.
+    pub ephemeral_node_ports: bool,
+}
+
 impl Catalog {
+    pub(crate) fn surroundings(&self) -> &Surroundings {
+        &self.surroundings
+    }
+
+    pub(crate) fn set_surroundings(&mut self, surroundings: Surroundings) {
+        if self.surroundings != surroundings {
+            self.surroundings = surroundings;
+            self.mark_all();
+        }
+    }
+
     pub fn this_node(&self) -> &ThisNode {
         &self.this_node
     }
@@ -52,17 +80,21 @@ impl Catalog {
     pub fn node_port_addresses(&self, family: Family) -> Vec<IpAddr> {
         let mut addresses = self.this_node.addresses.clone();
         addresses.retain(|address| Family::of(*address) == family);
-        match &self.policy.node_port_addresses {
-            NodePortAddresses::All => {}
-            NodePortAddresses::Primary => {
-                let primary = self.primary_address(family);
-                addresses.retain(|address| Some(*address) == primary);
-            }
-            NodePortAddresses::Cidrs(cidrs) => {
-                if cidrs.iter().any(|cidr| Family::of(cidr.addr()) == family) {
-                    addresses.retain(|address| cidrs.iter().any(|cidr| cidr.contains(address)));
-                }
-            }
+        let (cidrs, has_primary) = match &self.policy.node_port_addresses {
+            NodePortAddresses::All => return addresses,
+            NodePortAddresses::Primary => (&[][..], true),
+            NodePortAddresses::Cidrs(cidrs) => (&cidrs[..], self.parity.primary_beside_cidrs),
+        };
+        let primary = self.primary_address(family).filter(|_| has_primary);
+        // As in kube-proxy, a family of which nothing is said is open. An unknown Node says nothing yet.
+        let is_unknown = |family| self.primary_address(family).is_none();
+        let is_restricted = primary.is_some()
+            || has_primary && Family::ALL.into_iter().all(is_unknown)
+            || cidrs.iter().any(|cidr| Family::of(cidr.addr()) == family);
+        if is_restricted {
+            addresses.retain(|address| {
+                Some(*address) == primary || cidrs.iter().any(|cidr| cidr.contains(address))
+            });
         }
         addresses
     }
@@ -75,6 +107,15 @@ impl Catalog {
     /// Whether an address is this machine's or any Node's.
     pub fn is_node_address(&self, address: IpAddr) -> bool {
         self.nodes.has_address(address) || self.this_node.addresses.contains(&address)
+    }
+
+    /// Whether an address identifies a node, as one that keepalived moves between them does not.
+    pub(super) fn is_fixed_node_address(&self, address: IpAddr) -> bool {
+        self.nodes.has_address(address) || self.policy.node_ips.contains(&address)
+    }
+
+    pub(super) fn is_on_link(&self, address: IpAddr) -> bool {
+        (self.surroundings.subnets.iter()).any(|subnet| subnet.contains(&address))
     }
 
     pub fn is_pod_address(&self, address: IpAddr) -> bool {

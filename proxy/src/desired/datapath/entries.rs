@@ -99,6 +99,8 @@ pub struct ServerSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Entry {
     InSet(FrontendSet),
+    /// The frontend twice, by which a rule sees that a connection is answered by the address's owner.
+    Itself,
     /// A source that a [`FrontendSet::Restricted`] frontend accepts.
     Allowed(IpNet),
     /// A backend that every client is masqueraded to.

@@ -2,7 +2,9 @@
 
 mod candidates;
 mod clusters;
+mod data_path;
 mod frontends;
+mod localhost;
 mod probing;
 mod role;
 mod selection;
@@ -16,14 +18,16 @@ mod weights;
 
 use std::{collections::HashSet, net::SocketAddr};
 
+pub(crate) use data_path::PathReason;
+pub(crate) use localhost::{LocalhostPort, localhost_ports};
 pub use types::*;
 
 use self::{candidates::Candidate, settings::EffectiveAnnotations};
 use crate::{
     desired::catalog::{Catalog, Dependency},
     model::{
-        Algorithm, Family, HealthCheck, Reason, Scheduler, Service, ServiceKey, ServicePort,
-        Socket, Warning,
+        Algorithm, DataPath, Family, HealthCheck, Reason, Scheduler, Service, ServiceKey,
+        ServicePort, Socket, Warning,
     },
 };
 
@@ -104,7 +108,10 @@ impl<'a> Planner<'a> {
                 }
             }
         }
-        self.check_exclusion(service);
+        match PathReason::choose(self.catalog, service, &self.plan).path() {
+            DataPath::Ipvs => self.check_exclusion(service),
+            DataPath::Nftables => self.plan.contested = true,
+        }
         let [local_v4, local_v6] = local.map(|addresses| addresses.map(|ready| ready.len() as u32));
         self.plan.health_check = (service.health_check_port)
             .filter(|_| !self.kube_proxy_serves(service) && !self.plan.ports.is_empty())

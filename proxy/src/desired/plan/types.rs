@@ -16,7 +16,7 @@ use crate::{
 pub struct ServicePlan {
     pub ports: Vec<PortPlan>,
     pub health_check: Option<HealthCheck>,
-    /// kube-proxy would delete virtual servers on its frontends, so it must do without.
+    /// It must do without virtual servers, so nftables balances it on any node.
     pub contested: bool,
     /// Frontends whose virtual servers are kube-proxy's, even if we made them.
     pub ceded: Vec<Socket>,

@@ -77,6 +77,10 @@ impl HealthCheckPorts {
         }
     }
 
+    pub(crate) fn ports(&self) -> impl Iterator<Item = u16> {
+        self.ports.keys().copied()
+    }
+
     /// The addresses to listen on; `None` is all of them.
     pub fn set_addresses(&mut self, addresses: Option<Vec<IpAddr>>) {
         self.addresses = addresses.unwrap_or_else(all_addresses);

@@ -15,7 +15,7 @@ use crate::{
 pub(crate) async fn choose_path(mode: Mode) -> Result<(DataPath, Option<Client>)> {
     Ok(match wanted_ipvs(mode).await? {
         Some(client) if ipvs_can_masquerade() => {
-            info!("using the IPVS data path, since the kernel has IPVS");
+            info!("the kernel has IPVS; `portway status` shows which Services use it");
             (DataPath::Ipvs, Some(client))
         }
         Some(client) => {

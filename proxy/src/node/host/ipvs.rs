@@ -89,7 +89,8 @@ async fn set_timeouts(client: &mut Client, mut wanted: Timeouts, role: Role) -> 
     if wanted.tcp == 0 && current.tcp < TCP_TIMEOUT {
         match role {
             Role::Replace => wanted.tcp = TCP_TIMEOUT,
-            Role::Companion => warn!(
+            // No warning, since most companions have no Service on IPVS.
+            Role::Companion => info!(
                 "IPVS drops TCP connections that are idle for {} s, which can be before their \
                  first keepalive; --ipvs-tcp-timeout=2h15m raises that for the whole node",
                 current.tcp

@@ -1,9 +1,13 @@
-//! Node-wide kernel settings, made once at start. None is undone on exit.
+//! The host around the data paths: its settings, its firewall and the other software on it.
+//!
+//! The kernel settings are made once at start, and none is undone on exit.
 
 mod allocator;
 mod data_path;
 pub(crate) mod firewall;
 mod ipvs;
+pub(crate) mod localhost;
+pub(crate) mod neighbours;
 mod ports;
 pub(crate) mod program;
 mod sysctls;
@@ -33,6 +37,7 @@ use crate::{
 
 /// kube-proxy's cap on the limit that it derives from the CPU count.
 const CONNTRACK_CAP: u64 = 1 << 20;
+const CONNTRACK_MAX: &str = "net.netfilter.nf_conntrack_max";
 const CONNTRACK_COUNT: &str = "/proc/sys/net/netfilter/nf_conntrack_count";
 
 /// Applies the configuration's settings, those of IPVS only if there is a client.
@@ -52,10 +57,13 @@ pub async fn tune(config: &Config, ipvs: Option<&mut portway_ipvs::Client>) -> b
     tune_network(
         &mut sysctls,
         &config.host,
+        config.parity.conntrack_limit_is_given,
         config.policy.role,
         cpus.try_into().unwrap_or(1),
     );
-    ports::warn_of_overlap(&sysctls, &config.node_port_range);
+    if ipvs.is_some() {
+        ports::warn_of_overlap(&sysctls, &config.node_port_range);
+    }
     let mut timeouts_set = true;
     if let Some(client) = ipvs {
         ipvs::tune_sysctls(&mut sysctls, &config.host, config.policy.role);
@@ -68,13 +76,20 @@ pub async fn tune(config: &Config, ipvs: Option<&mut portway_ipvs::Client>) -> b
     timeouts_set && sysctls.all_set()
 }
 
-fn tune_network(sysctls: &mut Sysctls, host: &HostSettings, role: Role, cpus: u64) {
+fn tune_network(
+    sysctls: &mut Sysctls,
+    host: &HostSettings,
+    may_lower: bool,
+    role: Role,
+    cpus: u64,
+) {
     if host.conntrack_max_per_core > 0 {
         let scaled = u64::from(host.conntrack_max_per_core) * cpus;
         let limit = scaled.min(CONNTRACK_CAP).max(host.conntrack_min.into());
         let effect = "the limit stays as it is; --conntrack-max-per-core=0 accepts that";
         // The hash table is the machine's, so a node in a namespace must leave it alone.
-        if sysctls.set("net.netfilter.nf_conntrack_max", limit, effect) {
+        let is_due = may_lower || sysctls.number(CONNTRACK_MAX) <= Some(limit);
+        if is_due && sysctls.set(CONNTRACK_MAX, limit, effect) {
             sysctls.raise_conntrack_buckets(limit / 4);
         }
     }
@@ -133,9 +148,15 @@ mod tests {
             conntrack_min: 131072,
             ..HostSettings::default()
         };
-        for (cpus, limit) in [(2, 131072), (8, 262144), (256, 1048576)] {
-            let (_root, mut sysctls) = fake_kernel(&[("net.netfilter.nf_conntrack_max", "65536")]);
-            tune_network(&mut sysctls, &host, Role::Companion, cpus);
+        for (cpus, before, may_lower, limit) in [
+            (2, "65536", false, 131072),
+            (8, "65536", false, 262144),
+            (256, "65536", false, 1048576),
+            (2, "2000000", false, 2000000),
+            (2, "2000000", true, 131072),
+        ] {
+            let (_root, mut sysctls) = fake_kernel(&[(CONNTRACK_MAX, before)]);
+            tune_network(&mut sysctls, &host, may_lower, Role::Companion, cpus);
             assert_eq!(
                 sysctls.number("net.netfilter.nf_conntrack_max"),
                 Some(limit)

@@ -9,8 +9,8 @@ pub(super) fn warn_of_overlap(sysctls: &Sysctls, node_ports: &RangeInclusive<u16
     if overlaps(sysctls, node_ports) {
         let (first, last) = (node_ports.start(), node_ports.end());
         tracing::warn!(
-            "net.ipv4.ip_local_port_range overlaps the NodePort range, so some of the host's \
-             connections may hang; add {first}-{last} to net.ipv4.ip_local_reserved_ports"
+            "net.ipv4.ip_local_port_range overlaps the NodePort range, so Services with a \
+             NodePort cannot use IPVS; add {first}-{last} to net.ipv4.ip_local_reserved_ports"
         );
     }
 }

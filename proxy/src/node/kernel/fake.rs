@@ -14,7 +14,7 @@ use portway_nft::{self as nft, Chain, Change, Element, Layout, Rules, Set, Value
 use crate::{
     desired::datapath::{Route, frontend_of},
     model::Socket,
-    node::kernel::{ConntrackCleanup, Interfaces, Kernel, NodeAddresses},
+    node::kernel::{ConntrackCleanup, Interfaces, Kernel, NodeAddresses, Topology},
 };
 
 type Sets = BTreeMap<String, BTreeSet<Element>>;
@@ -37,6 +37,7 @@ pub struct KernelState {
 pub struct FakeKernel {
     pub state: KernelState,
     pub interfaces: Interfaces,
+    pub topology: Topology,
     /// The share of calls that fail, and the source of that chance.
     pub flaky: Option<(f64, fastrand::Rng)>,
     /// After so many more writes none has any effect, as if the process were killed.
@@ -379,6 +380,10 @@ impl Kernel for FakeKernel {
 impl NodeAddresses for FakeKernel {
     fn interfaces(&self) -> &Interfaces {
         &self.interfaces
+    }
+
+    fn topology(&self) -> &Topology {
+        &self.topology
     }
 
     async fn read_interfaces(&mut self) -> anyhow::Result<()> {

@@ -4,20 +4,10 @@ use std::{collections::HashSet, net::IpAddr};
 
 use anyhow::Context;
 use futures::TryStreamExt;
-use nix::errno::Errno;
-use rtnetlink::{
-    LinkUnspec,
-    packet_route::{
-        AddressFamily,
-        address::{AddressAttribute, AddressMessage},
-        link::LinkAttribute,
-    },
-};
+use ipnet::IpNet;
+use rtnetlink::packet_route::address::AddressAttribute;
 
-use super::{
-    Routing,
-    routing::{LINK, OURS, allow},
-};
+use super::{Routing, rules::RoutingRule};
 use crate::model::{Family, special_purpose};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,10 +19,28 @@ pub struct Interfaces {
     pub disabled_families: Vec<Family>,
 }
 
+/// How the node is routed, as far as that decides what IPVS may serve.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Topology {
+    /// The networks that the node is attached to. Sorted.
+    pub subnets: Vec<IpNet>,
+    /// Other programs' routing rules.
+    pub rules: Vec<RoutingRule>,
+}
+
 impl Routing {
     pub async fn interfaces(&self) -> anyhow::Result<Interfaces> {
+        Ok(self.addresses().await?.0)
+    }
+
+    pub(super) async fn interfaces_and_topology(&self) -> anyhow::Result<(Interfaces, Topology)> {
+        let ((interfaces, subnets), (_, rules)) = (self.addresses().await?, self.rules().await?);
+        Ok((interfaces, Topology { subnets, rules }))
+    }
+
+    async fn addresses(&self) -> anyhow::Result<(Interfaces, Vec<IpNet>)> {
         let kube_proxy_link = self.link().await?.map(|link| link.header.index);
-        let mut interfaces = Interfaces::default();
+        let (mut interfaces, mut subnets) = (Interfaces::default(), Vec::new());
         let mut messages = self.handle.address().get().execute();
         while let Some(message) = messages.try_next().await.context("cannot list addresses")? {
             // On a point-to-point link, `Address` is the peer's.
@@ -50,7 +58,11 @@ impl Routing {
                 Some(address) if Some(message.header.index) == kube_proxy_link => {
                     interfaces.bound_by_kube_proxy.insert(address);
                 }
-                address => interfaces.addresses.extend(address),
+                Some(address) => {
+                    interfaces.addresses.push(address);
+                    subnets.extend(IpNet::new(address, message.header.prefix_len));
+                }
+                None => {}
             }
         }
         interfaces.addresses.sort();
@@ -58,46 +70,11 @@ impl Routing {
         interfaces
             .disabled_families
             .extend((!has_ipv6()).then_some(Family::V6));
-        Ok(interfaces)
-    }
-
-    /// Takes Service addresses off kube-proxy's link.
-    pub async fn unbind(&self, addresses: &[IpAddr]) -> anyhow::Result<()> {
-        let Some(link) = self.link().await? else {
-            return Ok(());
-        };
-        for &address in addresses {
-            let mut message = AddressMessage::default();
-            message.header.index = link.header.index;
-            (message.header.family, message.header.prefix_len) = match address {
-                IpAddr::V4(_) => (AddressFamily::Inet, 32),
-                IpAddr::V6(_) => (AddressFamily::Inet6, 128),
-            };
-            message.attributes.push(AddressAttribute::Local(address));
-            let deleted = self.handle.address().del(message).execute().await;
-            allow(Errno::EADDRNOTAVAIL, deleted)
-                .with_context(|| format!("cannot take {address} off {LINK}"))?;
-        }
-        Ok(())
-    }
-
-    /// Makes the link that kube-proxy left ours, or deletes it if we need none.
-    pub async fn inherit_link(&self, needed: bool) -> anyhow::Result<()> {
-        let Some(index) = self.link().await?.map(|link| link.header.index) else {
-            return Ok(());
-        };
-        let result = if needed {
-            let mut link = LinkUnspec::new_with_index(index).build();
-            link.attributes.push(LinkAttribute::Group(OURS.into()));
-            self.handle.link().set(link).execute().await
-        } else {
-            self.handle.link().del(index).execute().await
-        };
-        allow(Errno::ENODEV, result).with_context(|| format!("cannot change the link {LINK}"))
+        Ok((interfaces, IpNet::aggregate(&subnets)))
     }
 }
 
-/// Our IPv6 routes go through the loopback device.
+/// The kernel delivers what our IPv6 routes match through the loopback device.
 pub(super) fn has_ipv6() -> bool {
     let disabled = std::fs::read_to_string("/proc/sys/net/ipv6/conf/lo/disable_ipv6");
     disabled.is_ok_and(|disabled| disabled.trim() == "0")

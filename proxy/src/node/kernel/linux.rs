@@ -1,13 +1,13 @@
 //! The real kernel.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use portway_ipvs::{self as ipvs, Request, ServerEntry, ServiceEntry, ServiceId};
 use portway_nft::{self as nft, Change, Element, Layout, Set};
 
 use super::{
-    ConntrackCleanup, Interfaces, Kernel, NodeAddresses, Notifications, Routing, TABLE,
-    cleaner::Cleaner,
+    ConntrackCleanup, Interfaces, Kernel, NodeAddresses, Notifications, Routing, TABLE, Topology,
+    cleaner::Cleaner, routing::InstalledRoute,
 };
 use crate::{
     desired::datapath::Route, monitoring::telemetry::Metrics, node::kernel::prepare_scheduler,
@@ -20,6 +20,9 @@ pub struct Linux {
     routing: Routing,
     cleaner: Option<Cleaner>,
     interfaces: Interfaces,
+    topology: Topology,
+    /// The routes that were on the loopback device when they were last listed.
+    on_loopback: BTreeMap<Route, InstalledRoute>,
     /// The address that the host should connect to IPv4 VIPs from.
     pub preferred_source: Option<IpAddr>,
 }
@@ -34,6 +37,8 @@ impl Linux {
             routing: Routing::open()?,
             cleaner: Some(Cleaner::start(metrics)?),
             interfaces: Interfaces::default(),
+            topology: Topology::default(),
+            on_loopback: BTreeMap::new(),
             preferred_source: None,
         })
     }
@@ -55,7 +60,7 @@ impl Linux {
     }
 
     pub async fn read_interfaces(&mut self) -> anyhow::Result<()> {
-        self.interfaces = self.routing.interfaces().await?;
+        (self.interfaces, self.topology) = self.routing.interfaces_and_topology().await?;
         Ok(())
     }
 
@@ -74,6 +79,10 @@ impl Linux {
 impl NodeAddresses for Linux {
     fn interfaces(&self) -> &Interfaces {
         Self::interfaces(self)
+    }
+
+    fn topology(&self) -> &Topology {
+        &self.topology
     }
 
     async fn read_interfaces(&mut self) -> anyhow::Result<()> {
@@ -158,13 +167,29 @@ impl Kernel for Linux {
             Some(source) => self.interfaces.addresses.contains(&source),
             None => !route.needs_source() || !self.interfaces.addresses.iter().any(IpAddr::is_ipv4),
         };
-        let routes = self.routing.routes().await?.into_iter();
-        Ok(routes
-            .map(|(route, source)| (route, is_valid(route, source)))
-            .collect())
+        let (mut routes, mut on_loopback) = (BTreeMap::new(), BTreeMap::new());
+        for found in self.routing.installed().await? {
+            let is_misplaced = found.on_loopback && !self.routing.lacks_dummy_links();
+            on_loopback.extend(is_misplaced.then_some((found.route, found)));
+            // A run that ended in the middle of a move has left the route twice.
+            *routes.entry(found.route).or_insert(true) &=
+                !is_misplaced && is_valid(found.route, found.source);
+        }
+        self.on_loopback = on_loopback;
+        Ok(routes.into_iter().collect())
     }
 
     async fn write_routes(&mut self, routes: &[Route], adding: bool) -> Vec<anyhow::Result<()>> {
+        let misplaced = routes
+            .iter()
+            .filter_map(|route| self.on_loopback.remove(route));
+        let misplaced = Vec::from_iter(misplaced);
+        if !misplaced.is_empty()
+            && let Err(error) = self.routing.leave_loopback(&misplaced, adding).await
+        {
+            let failed = |_| Err(anyhow::anyhow!("cannot take its route off lo: {error:#}"));
+            return routes.iter().map(failed).collect();
+        }
         let addresses = &self.interfaces.addresses;
         let preferred = self
             .preferred_source

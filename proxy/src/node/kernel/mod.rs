@@ -7,16 +7,19 @@ mod conntrack;
 #[cfg(test)]
 pub(crate) mod fake;
 mod interfaces;
+mod link;
 mod linux;
 mod modules;
 mod notifications;
 mod routing;
+mod rules;
 
 use std::net::IpAddr;
 
 pub use cleanup::{ConntrackCleanup, Stale};
 pub use conntrack::{OpenFlows, open_flows};
 pub use interfaces::Interfaces;
+pub(crate) use interfaces::Topology;
 pub use linux::Linux;
 pub(crate) use modules::{ipvs_if_loaded, load_module};
 pub use modules::{preload_schedulers, prepare_scheduler};
@@ -85,6 +88,7 @@ pub trait Kernel {
 pub(crate) trait NodeAddresses {
     /// As last read.
     fn interfaces(&self) -> &Interfaces;
+    fn topology(&self) -> &Topology;
     async fn read_interfaces(&mut self) -> anyhow::Result<()>;
     /// Names the address that the host should connect to IPv4 VIPs from.
     fn set_preferred_source(&mut self, address: Option<IpAddr>);

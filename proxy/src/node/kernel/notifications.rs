@@ -7,7 +7,7 @@ use netlink_sys::{AsyncSocket, AsyncSocketExt, TokioSocket, protocols::NETLINK_R
 use nix::libc;
 use portway_nft::Monitor;
 
-use super::routing::{LINK, OURS};
+use super::{link::LINK, routing::OURS};
 
 /// What may have changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,6 +15,7 @@ pub struct News {
     pub table: bool,
     /// Our routes, routing rule or link.
     pub routes: bool,
+    /// The node's addresses, or other programs' routing rules.
     pub addresses: bool,
 }
 
@@ -101,7 +102,10 @@ fn classify(datagram: &[u8]) -> News {
         }
         // Byte 5 of a route is its protocol, and byte 4 of a rule its table.
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => news.routes = byte_is_ours(5),
-        libc::RTM_DELRULE => news.routes = byte_is_ours(4),
+        libc::RTM_NEWRULE | libc::RTM_DELRULE => {
+            news.routes = byte_is_ours(4);
+            news.addresses = true;
+        }
         libc::RTM_DELLINK => {
             news.routes = payload
                 .windows(LINK.len())

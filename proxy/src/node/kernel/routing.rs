@@ -1,38 +1,46 @@
-//! Our routes, our routing rule and the link that network plugins look for.
+//! Our routes.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::atomic::AtomicBool};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use futures::{StreamExt, TryStreamExt, stream};
 use netlink_sys::{AsyncSocket, TokioSocket, protocols::NETLINK_ROUTE};
 use nix::errno::Errno;
 use rtnetlink::{
-    Error, Handle, IpVersion, LinkDummy, RouteMessageBuilder,
+    Error, Handle, IpVersion, RouteMessageBuilder,
+    packet_core::{
+        NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    },
     packet_route::{
-        AddressFamily,
-        link::{LinkAttribute, LinkMessage},
+        AddressFamily, RouteNetlinkMessage,
         route::{
-            RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteProtocol,
-            RouteScope, RouteType,
+            RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteScope,
+            RouteType,
         },
-        rule::{RuleAction, RuleAttribute, RuleMessage},
+        rule::RuleMessage,
     },
 };
 
+use super::link::LINK;
 use crate::desired::datapath::{Route, RouteKind};
 
-/// Proves that a route, a rule or a link is ours: their protocol, protocol and group. It is also
-/// our routes' metric, so that they stand beside the kernel's own, and the number of our routing table.
+/// Proves that a route or a link is ours, as their protocol and group. It is also our routes' metric,
+/// so that they stand beside the kernel's own, and the number of our routing table.
 pub(super) const OURS: u8 = 201;
-const LOCAL_TABLE: u8 = 255;
-const LOOPBACK_INDEX: u32 = 1;
+pub(super) const LOCAL_TABLE: u8 = 255;
+pub(super) const LOOPBACK_INDEX: u32 = 1;
 const IPV6_MINIMUM_MTU: u32 = 1280;
-/// After the local table and before the rules of network plugins.
-const RULE_PRIORITY: u32 = 90;
-/// Calico handles IPVS traffic only where it finds a link of this name.
-pub(super) const LINK: &str = "kube-ipvs0";
 /// Their answers must fit in the socket's buffer together.
 const REQUESTS_IN_FLIGHT: usize = 64;
+
+/// A route of ours, as the kernel has it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct InstalledRoute {
+    pub route: Route,
+    pub source: Option<IpAddr>,
+    /// Where release 0.1.0 put it.
+    pub on_loopback: bool,
+}
 
 impl Route {
     /// Without a source, the host would connect to an IPv4 VIP from that VIP, and those connections
@@ -41,11 +49,11 @@ impl Route {
         self.kind == RouteKind::Local && self.address.is_ipv4()
     }
 
-    fn message(self, source: Option<IpAddr>) -> RouteMessage {
+    fn message(self, link: Option<u32>, source: Option<IpAddr>) -> RouteMessage {
         let mut message = RouteMessageBuilder::<IpAddr>::new()
-            .output_interface(LOOPBACK_INDEX)
             .priority(OURS.into())
             .build();
+        message.attributes.extend(link.map(RouteAttribute::Oif));
         let (address_family, destination_prefix_length) = match self.address {
             IpAddr::V4(_) => (AddressFamily::Inet, 32),
             IpAddr::V6(_) => (AddressFamily::Inet6, 128),
@@ -84,8 +92,8 @@ impl Route {
         message
     }
 
-    /// With its source, if it is one of ours.
-    fn decode(message: &RouteMessage) -> Option<(Self, Option<IpAddr>)> {
+    /// `None` unless it is one of ours.
+    fn decode(message: &RouteMessage) -> Option<InstalledRoute> {
         let ip = |address: &RouteAddress| match address {
             RouteAddress::Inet(address) => Some(IpAddr::from(*address)),
             RouteAddress::Inet6(address) => Some(IpAddr::from(*address)),
@@ -114,12 +122,17 @@ impl Route {
             && metric == u32::from(OURS)
             && header.kind == RouteType::Local
             && header.destination_prefix_length == if route.address.is_ipv4() { 32 } else { 128 };
-        ours.then_some((route, source))
+        ours.then(|| InstalledRoute {
+            route,
+            source,
+            on_loopback: (message.attributes).contains(&RouteAttribute::Oif(LOOPBACK_INDEX)),
+        })
     }
 }
 
 pub struct Routing {
     pub(super) handle: Handle,
+    pub(super) no_dummy_links: AtomicBool,
     port: u32,
 }
 
@@ -131,7 +144,11 @@ impl Routing {
         socket.socket_ref().set_netlink_get_strict_chk(true)?;
         let (connection, handle, _) = rtnetlink::from_socket(socket);
         tokio::spawn(connection);
-        Ok(Self { handle, port })
+        Ok(Self {
+            handle,
+            no_dummy_links: AtomicBool::new(false),
+            port,
+        })
     }
 
     pub(super) fn port(&self) -> u32 {
@@ -140,6 +157,11 @@ impl Routing {
 
     /// Our routes and their sources.
     pub async fn routes(&self) -> anyhow::Result<Vec<(Route, Option<IpAddr>)>> {
+        let installed = self.installed().await?.into_iter();
+        Ok(installed.map(|found| (found.route, found.source)).collect())
+    }
+
+    pub(super) async fn installed(&self) -> anyhow::Result<Vec<InstalledRoute>> {
         let mut routes = Vec::new();
         for (address_family, _) in families() {
             let mut filter = RouteMessage::default();
@@ -162,13 +184,21 @@ impl Routing {
         adding: bool,
         source: Option<IpAddr>,
     ) -> Vec<anyhow::Result<()>> {
+        let link = match adding {
+            true => self.link_for_routes(has_ipv6(routes)).await,
+            false => Ok(0),
+        };
         let write = async |route: &Route| {
-            if adding {
-                let request = self.handle.route().add(route.message(source)).replace();
-                request.execute().await.context("cannot add its route")
-            } else {
-                let result = self.handle.route().del(route.message(None)).execute().await;
-                allow(Errno::ESRCH, result).context("cannot delete its route")
+            let link = *link.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+            if !adding {
+                return (self.delete(*route, None).await).context("cannot delete its route");
+            }
+            let request = self.handle.route().add(route.message(Some(link), source));
+            match request.replace().execute().await {
+                Err(error) if is(&error, Errno::EACCES) => Err(anyhow!(
+                    "cannot add its route, since IPv6 is off on {LINK}; set net.ipv6.conf.{LINK}.disable_ipv6 to 0"
+                )),
+                added => added.context("cannot add its route"),
             }
         };
         stream::iter(routes)
@@ -178,54 +208,51 @@ impl Routing {
             .await
     }
 
+    async fn delete(&self, route: Route, link: Option<u32>) -> Result<(), Error> {
+        let request = self.handle.route().del(route.message(link, None));
+        allow(Errno::ESRCH, request.execute().await)
+    }
+
+    /// Deletes routes from the loopback device, after adding a twin of each if they are `staying`.
+    /// Replacing one would move it too, but Calico would not hear that it had left.
+    pub(super) async fn leave_loopback(
+        &self,
+        found: &[InstalledRoute],
+        staying: bool,
+    ) -> anyhow::Result<()> {
+        let routes = Vec::from_iter(found.iter().map(|found| found.route));
+        let link = match staying {
+            true => Some(self.link_for_routes(has_ipv6(&routes)).await?),
+            false => None,
+        };
+        if link == Some(LOOPBACK_INDEX) {
+            return Ok(());
+        }
+        for InstalledRoute { route, source, .. } in found {
+            // If the twin is refused, the write that follows replaces the route or says why not.
+            if !staying || self.append(route.message(link, *source)).await.is_ok() {
+                self.delete(*route, Some(LOOPBACK_INDEX)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn append(&self, route: RouteMessage) -> Result<(), Error> {
+        let mut request = NetlinkMessage::from(RouteNetlinkMessage::NewRoute(route));
+        request.header.flags = NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE | NLM_F_APPEND;
+        let answer = self.handle.clone().request(request)?.next().await;
+        match answer.map(|message| message.payload) {
+            Some(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                allow(Errno::EEXIST, Err(Error::NetlinkError(error)))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Puts the link and the rule for a mark in place, or removes them. Returns whether anything had
     /// to be written.
     pub async fn plumb(&self, link: bool, mark: Option<u32>) -> anyhow::Result<bool> {
-        let mut wrote = false;
-        let rules = self.rules().await?;
-        let is_wanted = |rule: &RuleMessage| {
-            mark.is_some_and(|mark| rule.attributes.contains(&RuleAttribute::FwMark(mark)))
-        };
-        for (family, _) in families() {
-            if let Some(mark) = mark
-                && !rules
-                    .iter()
-                    .any(|rule| rule.header.family == family && is_wanted(rule))
-            {
-                let request = self
-                    .handle
-                    .rule()
-                    .add()
-                    .table_id(OURS.into())
-                    .action(RuleAction::ToTable);
-                let mut request = request.priority(RULE_PRIORITY).fw_mark(mark);
-                let message = request.message_mut();
-                message.header.family = family;
-                message.attributes.extend([
-                    RuleAttribute::FwMask(mark),
-                    RuleAttribute::Protocol(OURS.into()),
-                ]);
-                request
-                    .execute()
-                    .await
-                    .context("cannot add the routing rule")?;
-                wrote = true;
-            }
-        }
-        for rule in rules.into_iter().filter(|rule| !is_wanted(rule)) {
-            self.handle
-                .rule()
-                .del(rule)
-                .execute()
-                .await
-                .context("cannot delete the routing rule")?;
-            wrote = true;
-        }
-        Ok(self
-            .write_link(link)
-            .await
-            .with_context(|| format!("cannot change the link {LINK}"))?
-            || wrote)
+        Ok(self.write_rule(mark).await? | self.write_link(link).await?)
     }
 
     /// Names the rules and the link of ours that are in place.
@@ -237,7 +264,7 @@ impl Routing {
                 "IPv6"
             }
         };
-        let rules = self.rules().await?;
+        let (rules, _) = self.rules().await?;
         let rules = rules
             .iter()
             .map(|rule| format!("routing rule {} to table {OURS}", family(rule)));
@@ -245,80 +272,18 @@ impl Routing {
             .chain(self.own_link().await?.map(|_| format!("link {LINK}")))
             .collect())
     }
-
-    /// Our routing rules.
-    async fn rules(&self) -> anyhow::Result<Vec<RuleMessage>> {
-        let mut rules: Vec<RuleMessage> = Vec::new();
-        for (_, version) in families() {
-            let mut request = self.handle.rule().get(version);
-            // A strict dump takes nothing but the family.
-            let header = &mut request.message_mut().header;
-            (header.table, header.action) = (0, RuleAction::Unspec);
-            let found: Vec<_> = request
-                .execute()
-                .try_collect()
-                .await
-                .context("cannot list routing rules")?;
-            rules.extend(found);
-        }
-        let ours = RuleAttribute::Protocol(RouteProtocol::from(OURS));
-        rules.retain(|rule| rule.header.table == OURS && rule.attributes.contains(&ours));
-        Ok(rules)
-    }
-
-    pub(super) async fn link(&self) -> anyhow::Result<Option<LinkMessage>> {
-        let found = self
-            .handle
-            .link()
-            .get()
-            .match_name(LINK.to_owned())
-            .execute()
-            .try_next()
-            .await;
-        allow(Errno::ENODEV, found).with_context(|| format!("cannot look for the link {LINK}"))
-    }
-
-    /// The link, if we made it and kube-proxy has not started using it.
-    async fn own_link(&self) -> anyhow::Result<Option<u32>> {
-        let link = self
-            .link()
-            .await?
-            .filter(|link| link.attributes.contains(&LinkAttribute::Group(OURS.into())));
-        match link {
-            Some(link) if self.interfaces().await?.bound_by_kube_proxy.is_empty() => {
-                Ok(Some(link.header.index))
-            }
-            _ => Ok(None),
-        }
-    }
-
-    async fn write_link(&self, wanted: bool) -> anyhow::Result<bool> {
-        if !wanted {
-            let Some(index) = self.own_link().await? else {
-                return Ok(false);
-            };
-            allow(Errno::ENODEV, self.handle.link().del(index).execute().await)?;
-            return Ok(true);
-        }
-        if self.link().await?.is_some() {
-            return Ok(false);
-        }
-        let mut link = LinkDummy::new(LINK).down().build();
-        link.attributes.push(LinkAttribute::Group(OURS.into()));
-        match self.handle.link().add(link).execute().await {
-            // Nothing of ours depends on it, so a kernel without dummy links is no fault.
-            Err(error) if is(&error, Errno::EOPNOTSUPP) => Ok(false),
-            result => Ok(allow(Errno::EEXIST, result.map(|()| true))?),
-        }
-    }
 }
 
-fn families() -> impl Iterator<Item = (AddressFamily, IpVersion)> {
+fn has_ipv6(routes: &[Route]) -> bool {
+    routes.iter().any(|route| route.address.is_ipv6())
+}
+
+pub(super) fn families() -> impl Iterator<Item = (AddressFamily, IpVersion)> {
     let v6 = super::interfaces::has_ipv6().then_some((AddressFamily::Inet6, IpVersion::V6));
     [(AddressFamily::Inet, IpVersion::V4)].into_iter().chain(v6)
 }
 
-fn is(error: &Error, errno: Errno) -> bool {
+pub(super) fn is(error: &Error, errno: Errno) -> bool {
     matches!(error, Error::NetlinkError(message) if message.raw_code() == -(errno as i32))
 }
 

@@ -5,7 +5,6 @@ use std::time::Instant;
 use super::{Reconciler, SyncReport, report::Scope, table::Stage};
 use crate::{
     desired::datapath::{IpvsRouting, ruleset::Spared},
-    model::DataPath,
     node::kernel::Kernel,
 };
 
@@ -81,7 +80,7 @@ impl<K: Kernel> Reconciler<K> {
     pub(super) fn routing(&self) -> IpvsRouting {
         if self.routes.has_counted() {
             IpvsRouting::Fwmark
-        } else if self.settings.path == DataPath::Ipvs || self.needs_table() {
+        } else if self.expects_ipvs || self.needs_table() {
             IpvsRouting::Link
         } else {
             IpvsRouting::Nothing

@@ -22,6 +22,8 @@ use crate::{
     node::kernel::Kernel,
 };
 
+const VIRTUAL_SERVER: &str = "virtual server";
+
 /// One thing that the kernel holds, or should.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fact {
@@ -51,6 +53,10 @@ impl fmt::Display for Subject {
 impl<K: Kernel> Reconciler<K> {
     pub fn owner(&self, frontend: Socket) -> Option<&ServiceKey> {
         self.frontends.get(&frontend)?.owner.as_ref()
+    }
+
+    pub(crate) fn is_on_nftables(&self, frontend: Socket) -> bool {
+        self.owner(frontend).is_some() && !self.servers.exists(frontend)
     }
 
     /// The frontends and auxiliary virtual servers that a Service has.
@@ -162,9 +168,19 @@ pub async fn actual(
             .iter()
             .map(|entry| (entry.server.address, entry.server.weight)))
         .filter(|(_, weight)| *weight > 0);
-        facts.extend(server(frontend, &service, pool));
+        let found = Vec::from_iter(server(frontend, &service, pool));
+        // What is left of a move to nftables takes no new connections.
+        let is_draining = ours && found.len() == 1 && !wants_server(wanted, frontend);
+        facts.extend(found.into_iter().filter(|_| leftovers || !is_draining));
     }
     Ok(facts)
+}
+
+fn wants_server(wanted: &Facts, frontend: Socket) -> bool {
+    let mut facts = wanted.range(on_frontend(frontend, VIRTUAL_SERVER.into())..);
+    facts.next().is_some_and(|fact| {
+        fact.subject == Subject::Front(frontend) && fact.text.starts_with(VIRTUAL_SERVER)
+    })
 }
 
 fn on_frontend(frontend: Socket, text: String) -> Fact {
@@ -190,7 +206,7 @@ fn server(
         }
     };
     let text = format!(
-        "{}virtual server, {}{}{}{}",
+        "{}{VIRTUAL_SERVER}, {}{}{}{}",
         if service.flags.contains(TAG) {
             ""
         } else {
@@ -222,6 +238,7 @@ fn elements(frontend: Socket, entries: &[Entry]) -> impl Iterator<Item = Fact> {
                 continue;
             }
             Entry::InSet(set) => membership(set).into(),
+            Entry::Itself => "spare connections to the address's owner".into(),
             Entry::Allowed(range) => format!("allow source {range}"),
             Entry::Masquerade(backend) => format!("masquerade to {}", SocketAddr::from(backend)),
             Entry::Member(backend) => format!("affinity may choose {}", SocketAddr::from(backend)),

@@ -23,7 +23,7 @@ use crate::{
         },
         plan::{Rotation, ServicePlan},
     },
-    model::{Origin, Protocol, ServiceKey, Socket, Warning},
+    model::{DataPath, Origin, Protocol, ServiceKey, Socket, Warning},
     node::kernel::Kernel,
     support::collections::HashMap,
 };
@@ -39,6 +39,8 @@ pub struct Reconciler<K> {
     waiting: HashMap<Socket, ServiceKey>,
     /// Frontends whose virtual servers a stopped kube-proxy left.
     pub inheritance: Arc<HashSet<Socket>>,
+    /// The link and the chains for IPVS stay in place even while no Service uses it.
+    pub(crate) expects_ipvs: bool,
     limits: HashMap<ServiceKey, Vec<Limit>>,
     presumed: HashMap<ServiceKey, Vec<(Socket, SocketAddr)>>,
     table: table::Table,
@@ -97,6 +99,7 @@ impl<K: Kernel> Reconciler<K> {
         servers.observe(&mut kernel).await?;
         Ok(Self {
             kernel,
+            expects_ipvs: settings.path == DataPath::Ipvs,
             settings,
             services: HashMap::default(),
             frontends: frontends
@@ -119,6 +122,11 @@ impl<K: Kernel> Reconciler<K> {
 
     pub fn kernel(&mut self) -> &mut K {
         &mut self.kernel
+    }
+
+    /// Call it before the first commit.
+    pub(crate) fn set_accept_mark(&mut self, mark: Option<u32>) {
+        self.table.accept_mark = mark;
     }
 
     pub fn set_ranges(&mut self, ranges: Ranges) {

@@ -74,6 +74,10 @@ impl<K: Kernel> Reconciler<K> {
             self.count_server_repairs(verified, report);
         }
 
+        // A frontend that has only moved to nftables keeps its connections while it keeps a backend.
+        let known = |frontend| Some(&self.frontends.get(&frontend)?.known);
+        self.servers
+            .postpone(known, now + self.settings.drain_timeout);
         for (frontend, route) in &self.draining {
             if route.kind == RouteKind::Local && is_node(frontend.address) {
                 self.servers.cut_short(*frontend, now);

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use ipnet::IpNet;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tracing::{info, warn};
 
@@ -13,16 +13,19 @@ use super::{KubeProxy, Leftovers};
 use crate::{
     config::Config,
     model::{DataPath, Socket},
-    node::kernel::TABLE,
     support::{Backoff, timer},
 };
 
 const QUICK_POLL: Duration = Duration::from_millis(400);
 const WATCH_POLL: Duration = Duration::from_secs(2);
-/// How long rules that already carry traffic may go stale while kube-proxy stops.
+/// How long rules that already carry traffic may go stale while kube-proxy stops, and how long a
+/// kube-proxy that stays may take to restart.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a companion waits for a kube-proxy to appear before it lets Services go anyway.
 const APPEAR_TIMEOUT: Duration = Duration::from_secs(60);
+/// If we adopt every virtual server, only deleted Services have connections to wait for, and
+/// kube-proxy's filter stands in the way of new ports meanwhile.
+const SHORT_DRAIN: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(300);
 
@@ -39,23 +42,31 @@ pub struct KubeProxyState {
     pub starting: bool,
 }
 
+/// The engine's word that every Service is written.
+struct Programmed {
+    state: KubeProxyState,
+    /// nftables now serves some frontend of kube-proxy's virtual servers, so that one must drain.
+    has_moved: bool,
+}
+
 pub struct CoexistingKubeProxy {
     updates: watch::Receiver<KubeProxyState>,
     state: KubeProxyState,
-    /// The last state under which every Service was written.
-    programmed: watch::Sender<Option<KubeProxyState>>,
+    stays: watch::Receiver<bool>,
+    programmed: watch::Sender<Option<Programmed>>,
 }
 
 impl CoexistingKubeProxy {
     /// Before a takeover, this waits for a running kube-proxy to stop.
     pub async fn meet(config: &Config, path: DataPath) -> Self {
         let (programmed, acknowledged) = watch::channel(None);
-        let mut task = Task {
+        let task = Task {
             config: config.clone(),
             path,
             state: watch::Sender::default(),
+            stays: watch::Sender::default(),
         };
-        let mut updates = task.state.subscribe();
+        let (mut updates, stays) = (task.state.subscribe(), task.stays.subscribe());
         if !config.takes_over() {
             task.state.send_modify(|state| {
                 state.excluded = Some(config.excluded_cidrs.clone());
@@ -63,13 +74,15 @@ impl CoexistingKubeProxy {
             });
             task.look().await;
             tokio::spawn(task.accompany());
-        } else if task.prepare().await {
-            tokio::spawn(task.take_over(acknowledged));
+        } else {
+            task.prepare().await;
+            tokio::spawn(task.replace(acknowledged));
         }
         let state = updates.borrow_and_update().clone();
         Self {
             updates,
             state,
+            stays,
             programmed,
         }
     }
@@ -80,6 +93,7 @@ impl CoexistingKubeProxy {
         Self {
             updates: watch::Sender::default().subscribe(),
             state: KubeProxyState::default(),
+            stays: watch::Sender::default().subscribe(),
             programmed: watch::Sender::default(),
         }
     }
@@ -87,6 +101,17 @@ impl CoexistingKubeProxy {
     /// What is known of kube-proxy now.
     pub fn situation(&self) -> &KubeProxyState {
         &self.state
+    }
+
+    /// Whether kube-proxy goes on running although we are to replace it, so that we are its companion.
+    pub(crate) fn stays(&self) -> bool {
+        *self.stays.borrow()
+    }
+
+    /// Resolves once kube-proxy's rules are gone.
+    pub(crate) fn is_replaced(&self) -> impl Future<Output = ()> + Send + use<> {
+        let mut updates = self.updates.clone();
+        async move { drop(updates.wait_for(|state| !state.has_leftovers).await) }
     }
 
     /// Resolves when the state has changed. Safe to cancel.
@@ -99,8 +124,15 @@ impl CoexistingKubeProxy {
 
     /// Every Service is in the kernel, as the current state requires.
     pub fn all_programmed(&self) {
+        self.all_programmed_with(|_| true);
+    }
+
+    pub(crate) fn all_programmed_with(&self, is_on_nftables: impl Fn(Socket) -> bool) {
         if self.state.has_leftovers {
-            self.programmed.send_replace(Some(self.state.clone()));
+            self.programmed.send_replace(Some(Programmed {
+                state: self.state.clone(),
+                has_moved: self.state.fronts.iter().copied().any(is_on_nftables),
+            }));
         }
     }
 }
@@ -109,6 +141,8 @@ struct Task {
     config: Config,
     path: DataPath,
     state: watch::Sender<KubeProxyState>,
+    /// Set before a change of `state`, which is what wakes the engine.
+    stays: watch::Sender<bool>,
 }
 
 impl Task {
@@ -148,63 +182,119 @@ impl Task {
         }
     }
 
-    /// Returns whether there is anything to take over.
-    async fn prepare(&mut self) -> bool {
+    /// Gives a running kube-proxy time to stop, and notes what it leaves.
+    async fn prepare(&self) {
         // Anyone can listen on kube-proxy's ports, but only root can have written its rules.
         let mut survey = Leftovers::survey().await;
         if survey.as_ref().is_ok_and(Leftovers::is_empty) {
-            return false;
+            return;
         }
         if let Some(running) = KubeProxy::find(&self.config).await {
             warn!(
                 "{running} is still running, so nothing of it is removed; waiting for it to stop. To run beside it, pass --companion"
             );
-            // Neither an earlier run's rules nor a file's VIP can wait for ever.
-            let exists = portway_nft::Table::open(TABLE).and_then(|mut table| table.exists());
-            let bounded = exists.unwrap_or(true) || !self.config.manifests.is_empty();
-            let limit = if bounded {
-                timer("STOP_TIMEOUT", STOP_TIMEOUT)
-            } else {
-                Duration::MAX
-            };
-            if (tokio::time::timeout(limit, self.until_stopped()).await).is_err() {
-                warn!("{running} has not stopped; serving every Service ahead of its rules");
-                self.update(|state| state.excluded = Some(Vec::new()));
+            if timeout(timer("STOP_TIMEOUT", STOP_TIMEOUT), self.until_stopped())
+                .await
+                .is_err()
+            {
+                self.coexist(running).await;
             }
             survey = Leftovers::survey().await;
         }
-        let frontends = survey
-            .map(|leftovers| leftovers.frontends())
-            .unwrap_or_default();
+        self.note(survey.as_ref().ok());
+    }
+
+    fn note(&self, leftovers: Option<&Leftovers>) {
+        let frontends = leftovers.map(Leftovers::frontends).unwrap_or_default();
         self.update(|state| (state.has_leftovers, state.fronts) = (true, frontends.into()));
-        true
+    }
+
+    /// Ordinary Services are left to a kube-proxy only if it shows that it serves them.
+    async fn coexist(&self, running: KubeProxy) {
+        let mut excluded = Vec::new();
+        if running.has_synced().await {
+            warn!(
+                "{running} has not stopped, as happens when it is a static pod or part of another program; serving as its companion until it does"
+            );
+            let told = running.excluded_cidrs().await;
+            excluded = told.unwrap_or_else(|| self.config.excluded_cidrs.clone());
+            self.stays.send_replace(true);
+        } else {
+            warn!("{running} has not stopped; serving every Service ahead of its rules");
+        }
+        self.update(|state| state.excluded = Some(excluded));
     }
 
     async fn until_stopped(&self) {
         while KubeProxy::find(&self.config).await.is_some() {
-            sleep(QUICK_POLL).await;
+            let stays = *self.stays.borrow();
+            sleep(if stays { WATCH_POLL } else { QUICK_POLL }).await;
         }
     }
 
-    async fn take_over(self, mut programmed: watch::Receiver<Option<KubeProxyState>>) {
+    /// Never stops watching, since an upgrade of the cluster can start kube-proxy again.
+    async fn replace(self, mut programmed: watch::Receiver<Option<Programmed>>) {
+        while !self.state.is_closed() {
+            if self.state.borrow().has_leftovers {
+                self.take_over(&mut programmed).await;
+            }
+            sleep(self.config.sync_period).await;
+            let survey = Leftovers::survey().await.ok();
+            if let Some(leftovers) = survey.filter(|leftovers| !leftovers.is_empty()) {
+                warn!(
+                    "kube-proxy has run on this node again, and left {}; keep its DaemonSet off this node",
+                    leftovers.describe().join(", ")
+                );
+                self.note(Some(&leftovers));
+                if KubeProxy::find(&self.config).await.is_some() {
+                    self.update(|state| state.excluded = Some(Vec::new()));
+                }
+            }
+        }
+    }
+
+    /// Returns [`Programmed::has_moved`], or `None` if the engine has stopped.
+    async fn until_programmed(
+        &self,
+        programmed: &mut watch::Receiver<Option<Programmed>>,
+    ) -> Option<bool> {
+        let state = self.state.borrow().clone();
+        // An earlier takeover may have been acknowledged in the same words.
+        programmed.mark_unchanged();
+        loop {
+            programmed.changed().await.ok()?;
+            if let Some(written) = programmed
+                .borrow()
+                .as_ref()
+                .filter(|written| written.state == state)
+            {
+                return Some(written.has_moved);
+            }
+        }
+    }
+
+    async fn take_over(&self, programmed: &mut watch::Receiver<Option<Programmed>>) {
         let mut retry = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
             self.until_stopped().await;
+            let has_stayed = self.stays.send_replace(false);
             self.update(|state| state.excluded = None);
-            let state = Some(self.state.borrow().clone());
-            if programmed
-                .wait_for(|written| *written == state)
-                .await
-                .is_err()
-            {
+            let Some(has_moved) = self.until_programmed(programmed).await else {
                 return;
+            };
+            if has_stayed {
+                sleep(timer("STOP_TIMEOUT", STOP_TIMEOUT)).await;
             }
             if let Some(running) = KubeProxy::find(&self.config).await {
-                warn!("{running} is running, so nothing of it is removed");
-                self.update(|state| state.excluded = Some(Vec::new()));
+                self.coexist(running).await;
                 continue;
             }
-            match Leftovers::remove(self.path, self.config.drain_timeout).await {
+            let longest = if has_moved {
+                Duration::MAX
+            } else {
+                SHORT_DRAIN
+            };
+            match Leftovers::remove(self.config.drain_timeout.min(longest)).await {
                 Ok(removed) => {
                     info!("took over from kube-proxy; removed {}", removed.join(", "));
                     return self.update(|state| *state = KubeProxyState::default());

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Status;
 use crate::{
     admin::inspect::{
-        BackendView, FrontendView, PortView, Selector, ServiceView, traffic::Traffic,
+        BackendView, FrontendView, PortView, Selector, ServiceView, WithPath, traffic::Traffic,
     },
     cli::commands::{
         output,
@@ -32,22 +32,23 @@ pub(super) fn render(status: &Status, selector: Option<&Selector>) -> String {
         }
         (_, services) => parts.push(overview(services)),
     }
-    let has_ports = status
-        .services
-        .iter()
-        .any(|service| !service.ports.is_empty());
     if let Some(error) = &status.traffic_error {
         parts.push(format!(
             "Traffic figures are not available: {}\n",
             plain(error)
         ));
-    } else if has_ports && status.proxy.data_path == DataPath::Nftables {
+    } else if uses_nftables(status) {
         parts.push("Rates are not available: the nftables path has no counters.\n".into());
     }
     parts.join("\n")
 }
 
-fn headline(Status { proxy, .. }: &Status) -> String {
+fn uses_nftables(status: &Status) -> bool {
+    (status.services.iter()).any(|service| service.is_on(DataPath::Nftables))
+}
+
+fn headline(status: &Status) -> String {
+    let proxy = &status.proxy;
     let state = match proxy.trouble() {
         Some(trouble) => styled(BAD, format!("NOT WELL: {trouble}; run portway doctor")),
         None => styled(GOOD, "healthy"),
@@ -57,11 +58,14 @@ fn headline(Status { proxy, .. }: &Status) -> String {
         false => "in kube-proxy's place",
     };
     let (node, version) = (styled(STRONG, &proxy.node), plain(&proxy.version));
-    let path = proxy.data_path.name();
+    let path = match proxy.data_path {
+        DataPath::Ipvs if uses_nftables(status) => "ipvs and nftables",
+        path => path.name(),
+    };
     format!("{node}: {state} (portway {version} on {path}, {role})\n")
 }
 
-fn overview(services: &[ServiceView]) -> String {
+fn overview(services: &[WithPath<ServiceView>]) -> String {
     let mut rows = Vec::new();
     for service in services {
         let warnings = (!service.warnings.is_empty())
@@ -79,6 +83,12 @@ fn overview(services: &[ServiceView]) -> String {
             rows.push([
                 plain(&service.id),
                 plain(frontend),
+                plain(
+                    service
+                        .path
+                        .as_ref()
+                        .map_or("", |path| path.data_path.name()),
+                ),
                 plain(backends),
                 open,
                 connections,
@@ -88,14 +98,14 @@ fn overview(services: &[ServiceView]) -> String {
             ]);
         }
         if service.ports.is_empty() {
-            let mut row: [Cell; 8] = Default::default();
+            let mut row: [Cell; 9] = Default::default();
             let state = format!("not served, {}", warnings.unwrap_or_default());
-            (row[0], row[1], row[7]) = (plain(&service.id), plain("-"), styled(BAD, state));
+            (row[0], row[1], row[8]) = (plain(&service.id), plain("-"), styled(BAD, state));
             rows.push(row);
         }
     }
     let heading = [
-        "SERVICE", "FRONTEND", "BACKENDS", "OPEN", "CONN/S", "IN/S", "OUT/S", "STATE",
+        "SERVICE", "FRONTEND", "PATH", "BACKENDS", "OPEN", "CONN/S", "IN/S", "OUT/S", "STATE",
     ];
     output::table(heading, rows)
 }
@@ -128,9 +138,10 @@ fn state(port: &PortView, warnings: Option<String>) -> Cell {
     }
 }
 
-fn detail(service: &ServiceView) -> String {
+fn detail(service: &WithPath<ServiceView>) -> String {
     let name = format!("{} {}", service.id.kind, service.id);
     let mut parts: Vec<_> = service.ports.iter().map(|view| port(&name, view)).collect();
+    parts.extend((service.path.iter()).map(|path| format!("Its data path is {}.\n", plain(path))));
     parts.extend(service.unserved.iter().map(|reason| {
         let name = styled(STRONG, &name);
         format!("{name} is not served here: {}.\n", plain(reason))

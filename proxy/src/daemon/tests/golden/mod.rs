@@ -33,7 +33,17 @@ fn cases() -> Vec<PathBuf> {
 }
 
 async fn settled(files: &[PathBuf], path: DataPath) -> Proxy {
-    let mut proxy = Proxy::start(KernelState::default(), path, &Objects::new()).await;
+    let parity = Parity {
+        accept_mark: Some(1 << 14),
+        ..Parity::default()
+    };
+    let mut proxy = Proxy::start_as(
+        KernelState::default(),
+        settings(path),
+        parity,
+        &Objects::new(),
+    )
+    .await;
     proxy.apply(manifests::read(files).unwrap());
     proxy.guard_range(true);
     proxy.settle().await;

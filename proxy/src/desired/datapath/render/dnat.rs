@@ -92,9 +92,9 @@ impl Balancer for Dnat<'_> {
     fn limitations(&self, port: &PortPlan) -> Vec<Warning> {
         let algorithm = port.scheduler.algorithm;
         let scheduler = (port.scheduler_is_named && algorithm.needs_ipvs())
-            .then(|| format!("portway.dev/scheduler {algorithm} needs IPVS, so nodes on the nftables path pick at random by weight; name rr, wrr, sh or mh, or use a kernel with IPVS"));
+            .then(|| format!("portway.dev/scheduler {algorithm} needs IPVS, so nodes on the nftables path pick at random by weight; name rr, wrr, sh or mh, or see in `portway status` why IPVS is not used"));
         let limit = (port.max_connections)
-            .map(|limit| format!("portway.dev/max-connections {limit} needs IPVS, so nodes on the nftables path set no limit; remove it, or use a kernel with IPVS"));
+            .map(|limit| format!("portway.dev/max-connections {limit} needs IPVS, so nodes on the nftables path set no limit; remove it, or see in `portway status` why IPVS is not used"));
         (scheduler.into_iter().chain(limit))
             .map(|message| Warning::new(Reason::IneffectiveAnnotation, message))
             .collect()

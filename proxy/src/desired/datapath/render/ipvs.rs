@@ -100,6 +100,10 @@ impl Ipvs<'_> {
             // A NodePort's address is local already.
             if frontend.kind != ClaimKind::NodePort {
                 desired.shared.push(SharedEntry::External(address));
+                let is_own_backend = desired.known.contains(frontend.socket.into());
+                desired
+                    .entries
+                    .extend((!is_own_backend).then_some(Entry::Itself));
                 desired.route = Some(Route {
                     address,
                     kind: RouteKind::Steering,

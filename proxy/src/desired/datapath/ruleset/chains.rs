@@ -24,17 +24,23 @@ const BEFORE_SNAT: i32 = 90;
 const AFTER_IPVS: i32 = 110;
 
 /// The chains whose rules depend on [`Ranges`].
-pub(super) const NAMING_RANGES: [&str; 4] = ["prerouting", "leave", "guard_ranges", "unallocated"];
+pub(super) const NAMING_RANGES: [&str; 5] = [
+    "prerouting",
+    "leave",
+    "forward_new",
+    "guard_ranges",
+    "unallocated",
+];
 
 pub(super) struct Fixed<'a> {
     pub settings: &'a NodeSettings,
     pub ranges: &'a Ranges,
     pub parts: &'a BTreeSet<Part>,
+    pub accept_mark: Option<u32>,
 }
 
 impl Fixed<'_> {
     pub fn chains(&self) -> Vec<Chain> {
-        let ports = self.settings.masquerade_ports();
         let mut chains = vec![
             Chain::new("prerouting", self.prerouting()).nat(Hook::Prerouting, BEFORE_DNAT),
             Chain::new(
@@ -63,8 +69,8 @@ impl Fixed<'_> {
             )
             .nat(Hook::Postrouting, BEFORE_SNAT),
             Chain::new("leave", self.leave()),
-            Chain::new("pod_leaves", self.pod_leaves()),
-            Chain::new("translate_source", [vec![has_ports(), masquerade(&ports)]]),
+            Chain::new("pod_leaves", self.if_pod_masqueraded("translate_source")),
+            Chain::new("translate_source", self.translate_source()),
             Chain::new("chosen", self.chosen()),
             Chain::new("guard_input", self.guard_input()).filter(Hook::Input, AFTER_IPVS),
             Chain::new(
@@ -75,6 +81,7 @@ impl Fixed<'_> {
             Chain::new("guard_ranges", self.check_allocation()).nat(Hook::Postrouting, FIRST),
             Chain::new("unallocated", self.unallocated()),
         ];
+        chains.extend(self.forward_chains());
         chains.extend(self.ipvs_chains());
         chains.retain(|chain| chain.rules != portway_nft::Rules::Typed(Vec::new()));
         chains
@@ -192,7 +199,33 @@ impl Fixed<'_> {
 
     /// For a connection to one of our frontends, whose backend is now known.
     fn leave(&self) -> Vec<Rule> {
-        let translate = || jump("translate_source");
+        [
+            self.run_chosen(Vec::new()),
+            self.learn_backend(),
+            self.if_masqueraded("translate_source", "pod_leaves"),
+        ]
+        .concat()
+    }
+
+    /// A reserved source port stays reserved, in the kernel's own two classes: NFS servers insist.
+    fn translate_source(&self) -> Vec<Rule> {
+        let reserved = |first, last, to| {
+            vec![
+                has_ports(),
+                is(source_port(), range(first, last)),
+                masquerade(&to),
+            ]
+        };
+        vec![
+            reserved(1, 511, 1..=511),
+            reserved(512, 1023, 600..=1023),
+            vec![has_ports(), masquerade(&self.settings.masquerade_ports())],
+        ]
+    }
+
+    /// Jumps to `action` if the connection is to be masqueraded, by way of `for_pods` if it is a pod's.
+    pub(super) fn if_masqueraded(&self, action: &'static str, for_pods: &'static str) -> Vec<Rule> {
+        let translate = || jump(action);
         let always = self.each(Part::Common, |ip| {
             vec![
                 vec![
@@ -206,16 +239,15 @@ impl Fixed<'_> {
             ]
         });
         [
-            self.run_chosen(Vec::new()),
             always,
             vec![vec![is(source_type(), word("local")), translate()]],
             self.each(Part::PodInterfaces, |ip| {
                 vec![vec![
                     is_in(ip.source(), ip.set(SetId::Pods)),
-                    jump("pod_leaves"),
+                    jump(for_pods),
                 ]]
             }),
-            self.for_pod_ranges("pod_leaves"),
+            self.for_pod_ranges(for_pods),
             self.each(Part::Common, |ip| {
                 vec![then(
                     ip.original_frontend_in(FrontendSet::KeepSource),
@@ -227,11 +259,11 @@ impl Fixed<'_> {
         .concat()
     }
 
-    fn pod_leaves(&self) -> Vec<Rule> {
+    pub(super) fn if_pod_masqueraded(&self, action: &'static str) -> Vec<Rule> {
         let masquerade = self.each(Part::Common, |ip| {
             vec![then(
                 ip.original_frontend_in(FrontendSet::MasqueradePods),
-                [jump("translate_source")],
+                [jump(action)],
             )]
         });
         [masquerade, vec![vec![ACCEPT]]].concat()

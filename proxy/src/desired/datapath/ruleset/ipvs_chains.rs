@@ -6,6 +6,7 @@ use portway_nft::{Chain, rule::*};
 
 use super::{
     chains::Fixed,
+    forward::{drop_segment_to_frontend, is_invalid},
     matches::*,
     oversize,
     sets::{Part, SetId},
@@ -62,9 +63,23 @@ fn went_to_anothers(ip: Ip) -> Vec<Rule> {
 
 /// A connection made since the frontend went is answered by the address's owner, not by a backend.
 fn is_balanced(ip: Ip) -> Statement {
+    is_not_in(frontend_and_answerer(ip), ip.set(SetId::Draining))
+}
+
+/// So is one from before the frontend came, which IPVS would reset.
+fn pass_unbalanced(ip: Ip) -> Rule {
+    let answers_itself = is_in(frontend_and_answerer(ip), ip.set(SetId::Itself));
+    vec![
+        has(ct("state"), "established"),
+        has_ports(),
+        answers_itself,
+        ACCEPT,
+    ]
+}
+
+fn frontend_and_answerer(ip: Ip) -> Expression {
     let answerer = [format!("{} saddr", ip.header()), "proto-src".into()].map(ct_reply);
-    let key = concat([ip.frontend(), answerer.into()].concat());
-    is_not_in(key, ip.set(SetId::Draining))
+    concat([ip.frontend(), answerer.into()].concat())
 }
 
 fn pass_replies() -> Rule {
@@ -85,6 +100,7 @@ impl Fixed<'_> {
             vec![
                 pass_replies(),
                 vec![is_new(), jump("readmit")],
+                vec![is_invalid(), jump("steer_invalid")],
                 vec![
                     is_not(meta(MetaKey::L4proto), number(6)),
                     jump("steer_datagrams"),
@@ -98,7 +114,16 @@ impl Fixed<'_> {
         let outgoing = [
             vec![pass_small(), pass_replies()],
             self.each(Part::Ipvs, |ip| {
-                vec![vec![ip.frontend_in(FrontendSet::All), jump("steer_own")]]
+                // Not the frontends that nftables balances.
+                let is_owned = is_in(ip.destination(), ip.set(SetId::Owned));
+                vec![
+                    vec![
+                        is_owned,
+                        ip.frontend_in(FrontendSet::All),
+                        jump("steer_own"),
+                    ],
+                    vec![ip.frontend_in(FrontendSet::FwmarkRouted), jump("steer_own")],
+                ]
             }),
         ];
         let chain = |name, rules| Chain::new(name, self.only(Part::Ipvs, rules));
@@ -106,11 +131,19 @@ impl Fixed<'_> {
             chain("steer", incoming.concat()).filter(Hook::Prerouting, BEFORE_ROUTING),
             chain("steer_output", outgoing.concat()).route(BEFORE_NAT_HOOK),
             chain("readmit", self.readmit()),
+            // IPVS would send it on as a new connection, which the backend would reset.
+            chain(
+                "steer_invalid",
+                self.each(Part::Ipvs, |ip| vec![drop_segment_to_frontend(ip)]),
+            ),
             chain(
                 "steer_captured",
-                [fwmark_routed, draining]
-                    .map(|which| self.mark(which))
-                    .concat(),
+                [
+                    self.each(Part::Fwmark, |ip| vec![pass_unbalanced(ip)]),
+                    self.mark(fwmark_routed),
+                    self.mark(draining),
+                ]
+                .concat(),
             ),
             chain("steer_datagrams", self.mark_datagrams()),
             chain("steer_own", self.prepare_own()),
@@ -236,6 +269,7 @@ impl Fixed<'_> {
             replies,
             owned,
             fwmark_routed,
+            vec![vec![is_invalid(), jump("invalid")]],
             self.run_chosen(vec![is_new()]),
         ]
         .concat()

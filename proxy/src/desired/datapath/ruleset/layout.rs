@@ -60,10 +60,7 @@ impl Usage {
     ) -> Shape {
         let mut parts: BTreeSet<_> = self.parts.keys().copied().collect();
         parts.insert(Part::Common);
-        parts.insert(match settings.path {
-            DataPath::Ipvs => Part::Ipvs,
-            DataPath::Nftables => Part::Dnat,
-        });
+        parts.extend((settings.path == DataPath::Nftables).then_some(Part::Dnat));
         parts.extend((routing >= IpvsRouting::Link).then_some(Part::Ipvs));
         parts.extend((routing >= IpvsRouting::Fwmark).then_some(Part::Fwmark));
         if let DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_) =
@@ -106,7 +103,13 @@ impl Shape {
         self
     }
 
-    pub fn layout(&self, settings: &NodeSettings, fallback: &Ranges, spared: Spared) -> Layout {
+    pub fn layout(
+        &self,
+        settings: &NodeSettings,
+        accept_mark: Option<u32>,
+        fallback: &Ranges,
+        spared: Spared,
+    ) -> Layout {
         let sets = (SetId::ALL.iter().filter(|set| self.has(set.part())))
             .flat_map(|set| Family::ALL.map(|family| set.define(family)));
         let shared_chains = self.shared_chains.iter();
@@ -114,6 +117,7 @@ impl Shape {
             settings,
             ranges: self.ranges.as_ref().unwrap_or(fallback),
             parts: &self.parts,
+            accept_mark,
         };
         let (defaults, chains) = shared_chains
             .map(|(family, protocol, shared)| shared.chain(*family, *protocol))

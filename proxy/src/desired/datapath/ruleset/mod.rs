@@ -1,6 +1,7 @@
 //! The sets and chains of our nftables table. ARCHITECTURE.md draws the hooks that they use.
 
 mod chains;
+mod forward;
 mod ipvs_chains;
 mod layout;
 mod matches;

@@ -28,6 +28,8 @@ pub(crate) enum SetId {
     Sealed,
     Hairpin,
     Draining,
+    Itself,
+    Backends,
     Pods,
     Affinity,
     Counts,
@@ -81,8 +83,10 @@ sets! {
     Common "masquerade_backends" Self::Masquerade,
     Common "sealed" Self::Sealed,
     Common "hairpin" Self::Hairpin,
+    Common "backends" Self::Backends,
     Ipvs "steered" Self::Frontends(FrontendSet::FwmarkRouted),
     Ipvs "retiring" Self::Draining,
+    Ipvs "itself" Self::Itself,
     Ipvs "owned" Self::Owned,
     Ipvs "captured" Self::External,
     Ipvs "redirect" Self::DnatToServer(Clients::All),
@@ -117,7 +121,7 @@ impl SetId {
         let (key, value, kind) = match self {
             Self::Frontends(_) => (frontend(&[]), vec![], SetKind::Exact),
             Self::Allowed => (frontend(&[address]), vec![], SetKind::Ranges),
-            Self::Masquerade | Self::Members | Self::Draining => {
+            Self::Masquerade | Self::Members | Self::Draining | Self::Itself => {
                 (frontend(&[address, Port]), vec![], SetKind::Exact)
             }
             Self::DnatToServer(_) => (frontend(&[]), vec![address, Port], SetKind::Exact),
@@ -132,6 +136,7 @@ impl SetId {
             Self::Owned | Self::External | Self::Sealed => (vec![address], vec![], SetKind::Exact),
             Self::Hairpin => (vec![address, address], vec![], SetKind::Exact),
             Self::Pods => (vec![address], vec![], learned(65_535, Some(10))),
+            Self::Backends => (vec![address, Port], vec![], learned(1 << 18, Some(86_400))),
             Self::Counts => (frontend(&[Number]), vec![], learned(65_535, None)),
             Self::Affinity => (
                 frontend(&[address]),
@@ -148,7 +153,10 @@ impl SetId {
 
     /// Whether packets fill it, not we.
     pub fn is_learned(self) -> bool {
-        matches!(self, Self::Pods | Self::Affinity | Self::Counts)
+        matches!(
+            self,
+            Self::Pods | Self::Affinity | Self::Counts | Self::Backends
+        )
     }
 }
 
@@ -195,6 +203,7 @@ impl TableEntry {
                 key.extend(frontend_values(frontend));
                 match entry {
                     Entry::InSet(_) => {}
+                    Entry::Itself => key.extend(target_values(frontend.into())),
                     Entry::Allowed(range) => {
                         end.extend(
                             key.iter()
@@ -244,6 +253,7 @@ impl Entry {
     fn set(self, protocol: Protocol) -> SetId {
         match self {
             Self::InSet(set) => SetId::Frontends(set),
+            Self::Itself => SetId::Itself,
             Self::Allowed(_) => SetId::Allowed,
             Self::Masquerade(_) => SetId::Masquerade,
             Self::DnatToServer(clients, _) => SetId::DnatToServer(clients),
@@ -262,6 +272,7 @@ impl Entry {
             (SetId::Allowed, [Value::Address(first)], _) => {
                 Self::Allowed(decode_range(*first, element.end.last()?)?)
             }
+            (SetId::Itself, ..) => Self::Itself,
             (SetId::Masquerade, ..) => Self::Masquerade(decode_target(rest)?),
             (SetId::Members, ..) => Self::Member(decode_target(rest)?),
             (SetId::DnatToServer(clients), ..) => {

@@ -11,9 +11,9 @@ use portway_nft::wire::{Request, find, text};
 use crate::node::{host::program::output_of, kernel::TABLE};
 
 // From linux/netfilter/nf_tables.h.
-const TABLE_NAME: u16 = 1;
+pub(super) const TABLE_NAME: u16 = 1;
 const TABLE_HANDLE: u16 = 4;
-const CHAIN_NAME: u16 = 3;
+pub(super) const CHAIN_NAME: u16 = 3;
 const CHAIN_HOOK: u16 = 4;
 const CHAIN_POLICY: u16 = 5;
 const HOOK_NUMBER: u16 = 1;
@@ -44,7 +44,7 @@ pub(super) fn list((number, family): (i32, &'static str)) -> io::Result<Vec<Fire
     Request::nftables(libc::NFT_MSG_GETCHAIN, number).dump(|chain| decode(family, chain))
 }
 
-fn decode(family: &'static str, chain: &[u8]) -> Option<FirewallChain> {
+pub(super) fn decode(family: &'static str, chain: &[u8]) -> Option<FirewallChain> {
     let number = |bytes, kind| Some(i32::from_be_bytes(*find(bytes, kind)?.first_chunk()?));
     let is_input = match number(find(chain, CHAIN_HOOK)?, HOOK_NUMBER)? {
         libc::NF_INET_LOCAL_IN => true,
@@ -115,14 +115,18 @@ fn is_word(name: &str) -> bool {
     !name.is_empty() && name.chars().all(is_plain)
 }
 
+/// Listing a table that is not loaded would load it.
+pub(super) fn has_legacy_filter(family: &str) -> bool {
+    let tables = std::fs::read_to_string(format!("/proc/net/{family}_tables_names"));
+    tables.is_ok_and(|tables| tables.lines().any(|table| table == "filter"))
+}
+
 /// The chains of legacy iptables, which netlink does not show, with their rules.
 pub(crate) async fn read_legacy(
     family: &'static str,
     program: &'static str,
 ) -> io::Result<Vec<FirewallChain>> {
-    // Listing a table that is not loaded would load it.
-    let tables = std::fs::read_to_string(format!("/proc/net/{family}_tables_names"));
-    if !tables.is_ok_and(|tables| tables.lines().any(|table| table == "filter")) {
+    if !has_legacy_filter(family) {
         return Ok(Vec::new());
     }
     let listing = output_of(program, &["-w", "-S"]).await?;

@@ -1,6 +1,8 @@
 //! What a host firewall must accept, since an accept in our table cannot overrule its drop.
 
+pub(crate) mod accept;
 mod chains;
+mod lookup;
 
 use std::ops::RangeInclusive;
 
@@ -8,7 +10,10 @@ use ipnet::IpNet;
 
 #[cfg(test)]
 pub(crate) use self::chains::parse_legacy;
-pub(crate) use self::chains::{FirewallChain, read_legacy, read_nftables};
+pub(crate) use self::{
+    chains::{FirewallChain, read_legacy, read_nftables},
+    lookup::NameLookup,
+};
 use crate::model::DataPath;
 
 /// What a firewall must let through on this node.
@@ -25,6 +30,17 @@ pub struct Opening {
     pub iptables: String,
     /// Words that a rule for it has, in either spelling.
     pub words: Vec<String>,
+}
+
+impl Opening {
+    /// For a port that the proxy itself answers on.
+    pub(crate) fn tcp_port(port: u16) -> Self {
+        Self {
+            nft: format!("tcp dport {port}"),
+            iptables: format!("-p tcp --dport {port}"),
+            words: vec!["tcp".into(), port.to_string()],
+        }
+    }
 }
 
 impl Needs {
@@ -68,20 +84,30 @@ impl Needs {
 
     /// Names the chains whose policy is drop. `portway doctor` also reads their rules, which takes
     /// `nft`; this only blocks while the kernel lists every chain.
-    pub fn warn_of_firewalls(&self) {
+    ///
+    /// `forwards` says that our own chain, or kube-proxy's, accepts what iptables' FORWARD must.
+    pub fn warn_of_firewalls(&self, forwards: bool) {
         for family in chains::FAMILIES {
             let chains = chains::list(family).unwrap_or_default();
-            for chain in chains.iter().filter(|chain| chain.drops_by_default) {
+            let is_open = |chain: &FirewallChain| {
+                !chain.drops_by_default || forwards && chain.program.is_some() && !chain.is_input
+            };
+            for chain in chains.iter().filter(|chain| !is_open(chain)) {
                 let FirewallChain {
                     family,
                     table,
                     name,
                     is_input,
+                    program,
                     ..
                 } = chain;
                 let openings = self.openings(family, *is_input).into_iter();
-                let rules =
-                    Vec::from_iter(openings.map(|opening| format!("`{} accept`", opening.nft)));
+                let rules = Vec::from_iter(openings.map(|opening| match program {
+                    Some(program) => {
+                        format!("`{program} -A {name} {} -j ACCEPT`", opening.iptables)
+                    }
+                    None => format!("`{} accept`", opening.nft),
+                }));
                 let addresses = match *is_input && self.path == DataPath::Ipvs {
                     true => ", and one for the Service, external and load balancer addresses",
                     false => "",

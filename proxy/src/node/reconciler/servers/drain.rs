@@ -9,7 +9,7 @@ use portway_ipvs::{Error, Request, ServerEntry};
 
 use super::VirtualServers;
 use crate::{
-    desired::datapath::{AddrPort, service_id, weight_in},
+    desired::datapath::{AddrPort, KnownEndpoints, service_id, weight_in},
     model::Socket,
     node::{
         kernel::Kernel,
@@ -83,6 +83,22 @@ impl VirtualServers {
             drain.check = drain.check.min(earlier.check);
         }
         self.draining.insert(frontend, drain);
+    }
+
+    /// Moves the deletion of each removed virtual server that has one of its frontend's `known` backends.
+    pub fn postpone<'a>(
+        &mut self,
+        known: impl Fn(Socket) -> Option<&'a KnownEndpoints>,
+        deadline: Instant,
+    ) {
+        for (frontend, drain) in &mut self.draining {
+            if let Some(deletion) = &mut drain.deletion
+                && let Some((known, actual)) = known(*frontend).zip(self.actual.get(frontend))
+                && (actual.servers.iter()).any(|(target, _)| known.contains(*target))
+            {
+                *deletion = deadline;
+            }
+        }
     }
 
     /// Ends a draining frontend's connections at the next check.

@@ -4,7 +4,7 @@ mod affinity;
 mod stages;
 mod write;
 
-use portway_nft::{Element, Error};
+use portway_nft::{Element, Error, Layout};
 
 pub(super) use self::stages::Stage;
 use super::ref_counts::RefCounts;
@@ -39,6 +39,7 @@ pub(super) struct Table {
     pub ranges: Option<Ranges>,
     /// Used for a new table until `ranges` is known.
     pub configured_ranges: Ranges,
+    pub accept_mark: Option<u32>,
 }
 
 /// What the kernel's table holds.
@@ -205,9 +206,18 @@ impl Table {
             return Ok(());
         }
         self.apply(kernel, settings, shape.clone()).await?;
-        kernel.trim(&shape.layout(settings, &self.configured_ranges, self.spared))?;
+        kernel.trim(&self.layout(&shape, settings))?;
         self.untrimmed = false;
         Ok(())
+    }
+
+    fn layout(&self, shape: &Shape, settings: &NodeSettings) -> Layout {
+        shape.layout(
+            settings,
+            self.accept_mark,
+            &self.configured_ranges,
+            self.spared,
+        )
     }
 
     async fn apply(
@@ -220,9 +230,7 @@ impl Table {
             return Ok(false);
         }
         self.untrimmed = true;
-        let wrote = kernel
-            .ensure(&shape.layout(settings, &self.configured_ranges, self.spared))
-            .await?;
+        let wrote = kernel.ensure(&self.layout(&shape, settings)).await?;
         self.applied = Some(shape);
         Ok(wrote)
     }

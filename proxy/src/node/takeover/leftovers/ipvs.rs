@@ -13,7 +13,7 @@ use tracing::info;
 use super::{count, ipsets::Ipsets};
 use crate::{
     desired::datapath::{TAG, frontend_of, service_id},
-    model::{DataPath, Socket},
+    model::Socket,
     node::kernel::{Routing, ipvs_if_loaded},
 };
 
@@ -77,7 +77,7 @@ impl IpvsLeftovers {
 
     /// A virtual server goes once its connections have ended, or after `drain`. An address goes
     /// with its last virtual server.
-    pub async fn remove(mut self, path: DataPath, drain: Duration) -> anyhow::Result<()> {
+    pub async fn remove(mut self, drain: Duration) -> anyhow::Result<()> {
         let (deadline, mut said) = (Instant::now() + drain, false);
         loop {
             tokio::time::sleep(CHECK_INTERVAL).await;
@@ -104,7 +104,8 @@ impl IpvsLeftovers {
                 .collect();
             self.routing.unbind(&unneeded).await?;
             if self.frontends.is_empty() {
-                return self.routing.inherit_link(path == DataPath::Ipvs).await;
+                // It may carry our routes. If not, the reconciler deletes it.
+                return self.routing.inherit_link(true).await;
             }
             if !std::mem::replace(&mut said, true) {
                 let servers = count(self.frontends.len(), "virtual server");

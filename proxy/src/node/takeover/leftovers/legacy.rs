@@ -1,6 +1,6 @@
 //! kube-proxy's chains in legacy iptables, which only its own programs can edit.
 
-use std::{fmt, io, time::Duration};
+use std::{fmt, io, sync::Once, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use portway_nft::process;
@@ -9,6 +9,9 @@ use tracing::warn;
 use super::chains::{Jump, Removal, TABLES};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The survey is repeated for as long as the proxy runs.
+static WARNED: Once = Once::new();
 
 /// A table that holds chains of kube-proxy's.
 pub(super) struct LegacyTable {
@@ -40,9 +43,9 @@ pub(super) async fn survey() -> Vec<LegacyTable> {
                     name,
                     removal,
                 })),
-                Err(error) => warn!(
+                Err(error) => WARNED.call_once(|| warn!(
                     "kube-proxy's chains in legacy {family}tables table {name}, if any, stay: {error:#}"
-                ),
+                )),
             }
         }
     }

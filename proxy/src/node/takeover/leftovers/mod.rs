@@ -12,11 +12,7 @@ use anyhow::Context;
 use tokio::task::spawn_blocking;
 
 use self::{chains::Removal, ipsets::Ipsets, ipvs::IpvsLeftovers};
-use crate::model::{DataPath, Socket};
-
-/// On the IPVS path only deleted Services have connections to wait for, and kube-proxy's filter
-/// stands in the way of new ports meanwhile.
-const SHORT_DRAIN: Duration = Duration::from_secs(2);
+use crate::model::Socket;
 
 pub struct Leftovers {
     rules: Rules,
@@ -96,16 +92,12 @@ impl Leftovers {
     }
 
     /// Removes all but the virtual servers that are ours by now, and returns what there was.
-    pub(super) async fn remove(path: DataPath, drain: Duration) -> anyhow::Result<Vec<String>> {
+    pub(super) async fn remove(drain: Duration) -> anyhow::Result<Vec<String>> {
         let mut found = Self::survey().await?;
         let description = found.describe();
         if !found.ipvs.describe().is_empty() {
-            let drain = match path {
-                DataPath::Ipvs => drain.min(SHORT_DRAIN),
-                DataPath::Nftables => drain,
-            };
             // Before the rules, which keep the host's servers off the bound addresses.
-            found.ipvs.remove(path, drain).await?;
+            found.ipvs.remove(drain).await?;
             found = Self::survey().await?;
         }
         for table in &found.legacy {

@@ -1,0 +1,140 @@
+//! Recognises the other software on the node that decides where IPVS may be used.
+
+use std::{ops::RangeInclusive, path::Path, time::Duration};
+
+use tokio::{sync::watch, time::sleep};
+
+use self::Sign::{Chain, DropsInput, Link, Table};
+use super::{
+    Sysctls,
+    firewall::{FirewallChain, NameLookup, read_legacy},
+    ports,
+};
+
+/// Each look takes a few netlink requests, whatever the size of the ruleset.
+const POLL: Duration = Duration::from_secs(1);
+/// Reading legacy iptables takes a process.
+const POLLS_PER_LEGACY_READ: u32 = 10;
+
+enum Sign {
+    Link(&'static str),
+    /// An nftables table, by family and name.
+    Table(&'static str, &'static str),
+    /// A chain in iptables' filter table, on either back end.
+    Chain(&'static str),
+    DropsInput,
+}
+
+/// IPVS takes a packet at input and sends it on through output, which these do not expect.
+const HOSTILE_TO_IPVS: [(&str, &[Sign]); 7] = [
+    // Takes whatever passes output for the host's own, which every policy admits.
+    ("Cilium", &[Link("cilium_host"), Chain("CILIUM_OUTPUT")]),
+    // Judges DNS in prerouting, by the ClusterIP.
+    (
+        "kube-network-policies",
+        &[
+            Table("inet", "kube-network-policies"),
+            Table("inet", "kindnet-network-policies"),
+        ],
+    ),
+    // Applies egress policy to the Service's address at input.
+    (
+        "kube-router's policy controller",
+        &[Chain("KUBE-ROUTER-INPUT")],
+    ),
+    ("Submariner", &[Link("vx-submariner")]),
+    (
+        "ufw",
+        &[Chain("ufw-before-input"), Chain("ufw6-before-input")],
+    ),
+    (
+        "firewalld",
+        &[Table("inet", "firewalld"), Chain("INPUT_ZONES")],
+    ),
+    (
+        "a drop policy on an input chain such as INPUT",
+        &[DropsInput],
+    ),
+];
+
+const CALICO: &[Sign] = &[
+    Chain("cali-INPUT"),
+    Table("ip", "calico"),
+    Table("ip6", "calico"),
+];
+
+/// A program counts from when it is first seen, so that its reload moves no Service.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Neighbours {
+    pub hostile_to_ipvs: Option<&'static str>,
+    /// It restarts when `kube-ipvs0` comes or goes, and applies no policy to IPVS until it has.
+    pub calico: bool,
+    pub ephemeral_node_ports: bool,
+}
+
+impl Neighbours {
+    pub async fn find(node_ports: &RangeInclusive<u16>) -> Self {
+        Self::default().with_signs(node_ports, true).await
+    }
+
+    /// Returns once it has looked for the first time, and goes on looking.
+    pub async fn watch(node_ports: RangeInclusive<u16>) -> watch::Receiver<Self> {
+        let (sender, receiver) = watch::channel(Self::find(&node_ports).await);
+        tokio::spawn(async move {
+            for round in (1..=POLLS_PER_LEGACY_READ).cycle() {
+                sleep(POLL).await;
+                let known = *sender.borrow();
+                let found = known
+                    .with_signs(&node_ports, round == POLLS_PER_LEGACY_READ)
+                    .await;
+                if found != known && sender.send(found).is_err() {
+                    return;
+                }
+            }
+        });
+        receiver
+    }
+
+    async fn with_signs(self, node_ports: &RangeInclusive<u16>, reads_legacy: bool) -> Self {
+        let mut legacy = Vec::new();
+        if reads_legacy {
+            for (family, program) in [("ip", "iptables-legacy"), ("ip6", "ip6tables-legacy")] {
+                // `portway doctor` reports a table that cannot be read.
+                legacy.extend(read_legacy(family, program).await.unwrap_or_default());
+            }
+        }
+        let names = NameLookup::open();
+        let shows = |signs: &[Sign]| signs.iter().any(|sign| sign.shows(&names, &legacy));
+        let hostile = || Some(HOSTILE_TO_IPVS.iter().find(|(_, signs)| shows(signs))?.0);
+        Self {
+            hostile_to_ipvs: self.hostile_to_ipvs.or_else(hostile),
+            calico: self.calico || shows(CALICO),
+            ephemeral_node_ports: ports::overlaps(&Sysctls::under("/"), node_ports),
+        }
+    }
+}
+
+impl Sign {
+    fn shows(&self, names: &NameLookup, legacy: &[FirewallChain]) -> bool {
+        match *self {
+            // Asking for a missing link by ioctl would have the kernel run modprobe.
+            Link(name) => Path::new("/proc/sys/net/ipv4/conf").join(name).exists(),
+            Table(family, name) => names.has_table(family, name),
+            Chain(name) => {
+                let mut rules = legacy.iter().flat_map(|chain| &chain.rules);
+                ["ip", "ip6"]
+                    .iter()
+                    .any(|family| names.has_chain(family, "filter", name))
+                    || rules.any(|rule| rule.rsplit(' ').next() == Some(name))
+            }
+            DropsInput => {
+                [("ip", "INPUT"), ("ip6", "INPUT"), ("inet", "input")]
+                    .iter()
+                    .any(|(family, chain)| names.drops_by_default(family, "filter", chain))
+                    || legacy
+                        .iter()
+                        .any(|chain| chain.is_input && chain.drops_by_default)
+            }
+        }
+    }
+}
