@@ -101,6 +101,10 @@ async fn lock_after_kube_proxy(config: &Config) -> anyhow::Result<Lock> {
         if has_synced().await {
             let lock = Lock::acquire().await?;
             if has_synced().await {
+                info!(
+                    "kube-proxy has synced; draining open connections for up to {:?}",
+                    config.drain_timeout
+                );
                 return Ok(lock);
             }
         }
