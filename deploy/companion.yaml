@@ -21,6 +21,8 @@ spec:
       labels:
         app.kubernetes.io/name: portway-companion
         app.kubernetes.io/part-of: portway
+      annotations:
+        kubectl.kubernetes.io/default-container: portway
     spec:
       serviceAccountName: portway
       hostNetwork: true
@@ -82,25 +84,29 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN]
+              add: [NET_ADMIN, NET_RAW]
             seccompProfile:
               type: RuntimeDefault
+          # Allows five minutes, since a restart does nothing for a process that a busy node is starving.
           livenessProbe:
             httpGet: {path: /livez, host: 127.0.0.1, port: 10266}
-            timeoutSeconds: 5
-            failureThreshold: 6
+            timeoutSeconds: 10
+            failureThreshold: 30
           readinessProbe:
             httpGet: {path: /readyz, host: 127.0.0.1, port: 10266}
             timeoutSeconds: 5
             periodSeconds: 5
           resources:
             requests:
-              cpu: 50m
+              cpu: 100m
               memory: 64Mi
           volumeMounts:
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
       volumes:
         - name: modules
           hostPath: {path: /lib/modules}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: kube-proxy
           configMap: {name: kube-proxy}

@@ -59,6 +59,11 @@ rules:
     resources: [leases]
     resourceNames: [portway-controller]
     verbs: [get, update]
+  # To make this account the Lease's owner, so that both go when portway is uninstalled.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [portway-controller]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -141,10 +146,11 @@ spec:
               drop: [ALL]
             seccompProfile:
               type: RuntimeDefault
+          # Allows five minutes, since a restart does nothing for a process that a busy node is starving.
           livenessProbe:
             httpGet: {path: /livez, port: 10268}
-            timeoutSeconds: 5
-            failureThreshold: 6
+            timeoutSeconds: 10
+            failureThreshold: 30
           readinessProbe:
             httpGet: {path: /readyz, port: 10268}
             timeoutSeconds: 5

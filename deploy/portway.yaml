@@ -66,6 +66,8 @@ spec:
       labels:
         app.kubernetes.io/name: portway
         app.kubernetes.io/part-of: portway
+      annotations:
+        kubectl.kubernetes.io/default-container: portway
     spec:
       serviceAccountName: portway
       hostNetwork: true
@@ -128,17 +130,18 @@ spec:
               add: [NET_ADMIN, NET_RAW]
             seccompProfile:
               type: RuntimeDefault
+          # Allows five minutes, since a restart does nothing for a process that a busy node is starving.
           livenessProbe:
             httpGet: {path: /livez, host: 127.0.0.1, port: 10256}
-            timeoutSeconds: 5
-            failureThreshold: 6
+            timeoutSeconds: 10
+            failureThreshold: 30
           readinessProbe:
             httpGet: {path: /readyz, host: 127.0.0.1, port: 10256}
             timeoutSeconds: 5
             periodSeconds: 5
           resources:
             requests:
-              cpu: 50m
+              cpu: 100m
               memory: 64Mi
           volumeMounts:
             - {name: xtables-lock, mountPath: /run/xtables.lock}

@@ -41,19 +41,36 @@ clusterName: ""
 proxy:
   # Further flags for the proxy, both beside kube-proxy and in its place; see docs/configuration.md.
   extraArgs: []
+  # Services that the proxies read from files, beside the cluster's own; see docs/manifests.md. Each
+  # key is a name, and its value the text of a YAML file, as in
+  # --set-file proxy.manifests.api-servers=examples/api-servers.yaml
+  manifests: {}
+  # Further volumes, for files that extraArgs name. Every container that gets extraArgs mounts them.
+  extraVolumes: []
+  extraVolumeMounts: []
   # Whether a privileged init container loads kernel modules and sets sysctls. If not, you must
   # prepare the nodes yourself; docs/compatibility.md lists the settings.
   tuneNode: true
   priorityClassName: system-node-critical
   tolerations:
     - operator: Exists
-  # There is no memory limit, since the proxy's memory grows with the size of the cluster.
+  # The CPU request is the proxy's share of a busy node. There is no memory limit, since the proxy's
+  # memory grows with the size of the cluster.
   resources:
     requests:
-      cpu: 50m
+      cpu: 100m
       memory: 64Mi
   maxUnavailable: 1
   podAnnotations: {}
+
+# A PodMonitor for the Prometheus Operator. The proxies then serve their metrics, which have no
+# authentication, on all of the node's addresses.
+podMonitor:
+  enabled: false
+  # The labels by which your Prometheus selects PodMonitors.
+  labels: {}
+  # How often to scrape, such as 30s. If it is empty, Prometheus decides.
+  interval: ""
 
 # The controller publishes the DNS names that the portway.dev/dns-name annotation asks for. The
 # proxies work without it.

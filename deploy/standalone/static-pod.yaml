@@ -5,6 +5,8 @@ kind: Pod
 metadata:
   name: portway-static
   namespace: kube-system
+  annotations:
+    kubectl.kubernetes.io/default-container: portway
 spec:
   hostNetwork: true
   dnsPolicy: Default
@@ -29,24 +31,28 @@ spec:
         allowPrivilegeEscalation: false
         capabilities:
           drop: [ALL]
-          add: [NET_ADMIN]
+          add: [NET_ADMIN, NET_RAW]
         seccompProfile:
           type: RuntimeDefault
+      # Allows five minutes, since a restart does nothing for a process that a busy node is starving.
       livenessProbe:
         httpGet: {path: /livez, port: 10266}
-        timeoutSeconds: 5
-        failureThreshold: 6
+        timeoutSeconds: 10
+        failureThreshold: 30
       readinessProbe:
         httpGet: {path: /readyz, port: 10266}
         timeoutSeconds: 5
       resources:
         requests:
-          cpu: 10m
+          cpu: 100m
           memory: 32Mi
       volumeMounts:
         - {name: services, mountPath: /etc/portway/services, readOnly: true}
+        - {name: xtables-lock, mountPath: /run/xtables.lock}
   volumes:
     - name: modules
       hostPath: {path: /lib/modules}
     - name: services
       hostPath: {path: /etc/portway/services, type: DirectoryOrCreate}
+    - name: xtables-lock
+      hostPath: {path: /run/xtables.lock, type: FileOrCreate}

@@ -19,6 +19,8 @@ spec:
       labels:
         app.kubernetes.io/name: portway-hand-back
         app.kubernetes.io/part-of: portway
+      annotations:
+        kubectl.kubernetes.io/default-container: cleanup
     spec:
       automountServiceAccountToken: false
       hostNetwork: true
@@ -40,9 +42,11 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN]
+              add: [NET_ADMIN, NET_RAW]
             seccompProfile:
               type: RuntimeDefault
+          volumeMounts:
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
       containers:
         # A DaemonSet would start a container that ends again.
         - name: done
@@ -62,3 +66,6 @@ spec:
             requests:
               cpu: 1m
               memory: 4Mi
+      volumes:
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}

@@ -1,4 +1,4 @@
-{{/* The proxy in either role. Takes the chart's context with name, companion and port. */}}
+{{/* The proxy in either role. Takes the chart's context with name, companion, port and metricsPort. */}}
 {{- define "portway.daemonSet" -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -17,10 +17,9 @@ spec:
       labels:
         app.kubernetes.io/name: {{ .name }}
         app.kubernetes.io/part-of: portway
-      {{- with .Values.proxy.podAnnotations }}
       annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- $default := dict "kubectl.kubernetes.io/default-container" "portway" }}
+        {{- merge (dict) (.Values.proxy.podAnnotations | default dict) $default | toYaml | nindent 8 }}
     spec:
       serviceAccountName: portway
       hostNetwork: true
@@ -44,7 +43,7 @@ spec:
             readOnlyRootFilesystem: true
           volumeMounts:
             - {name: modules, mountPath: /lib/modules, readOnly: true}
-            {{- with include "portway.configMount" . }}{{ . | nindent 12 }}{{ end }}
+            {{- with include "portway.inputMounts" . | trim }}{{ . | nindent 12 }}{{ end }}
       {{- end }}
       containers:
         - name: portway
@@ -53,27 +52,49 @@ spec:
             {{- include "portway.proxyArgs" . | trim | nindent 12 }}
           {{- include "portway.nodeName" . | nindent 10 }}
           securityContext:
-            {{- /* NET_RAW and the lock are for removing kube-proxy's iptables-legacy chains. */}}
-            {{- include "portway.confined" (ternary (list "NET_ADMIN") (list "NET_ADMIN" "NET_RAW") .companion) | nindent 12 }}
+            {{- /* NET_RAW and the lock are for iptables-legacy. */}}
+            {{- include "portway.confined" (list "NET_ADMIN" "NET_RAW") | nindent 12 }}
+          {{- if (.Values.podMonitor).enabled }}
+          ports:
+            - {name: metrics, containerPort: {{ .metricsPort }}}
+          {{- end }}
           {{- /* On loopback, since kube-proxy's file may bind the port to that alone. */}}
           {{- include "portway.probes" (printf "host: 127.0.0.1, port: %v" .port) | nindent 10 }}
           resources:
             {{- toYaml .Values.proxy.resources | nindent 12 }}
           volumeMounts:
-            {{- if not .companion }}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
-            {{- end }}
-            {{- with include "portway.configMount" . }}{{ . | nindent 12 }}{{ end }}
+            {{- with include "portway.inputMounts" . | trim }}{{ . | nindent 12 }}{{ end }}
       volumes:
         {{- if .Values.proxy.tuneNode }}
         - name: modules
           hostPath: {path: /lib/modules}
         {{- end }}
-        {{- if not .companion }}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
-        {{- end }}
-        {{- with include "portway.configVolume" . }}{{ . | nindent 8 }}{{ end }}
+        {{- with include "portway.inputVolumes" . | trim }}{{ . | nindent 8 }}{{ end }}
+{{- end }}
+
+{{/* The files that the proxy's flags may name. */}}
+{{- define "portway.inputMounts" }}
+{{- include "portway.configMount" . }}
+{{- if .Values.proxy.manifests }}
+- {name: manifests, mountPath: /etc/portway/manifests, readOnly: true}
+{{- end }}
+{{- with .Values.proxy.extraVolumeMounts }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "portway.inputVolumes" }}
+{{- include "portway.configVolume" . }}
+{{- if .Values.proxy.manifests }}
+- name: manifests
+  configMap: {name: portway-manifests}
+{{- end }}
+{{- with .Values.proxy.extraVolumes }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "portway.proxyArgs" }}
@@ -87,6 +108,12 @@ spec:
 {{- end }}
 {{- with .Values.backendCIDRs }}
 - {{ join "," . | printf "--backend-cidrs=%s" | quote }}
+{{- end }}
+{{- if .Values.proxy.manifests }}
+- --manifests=/etc/portway/manifests
+{{- end }}
+{{- if (.Values.podMonitor).enabled }}
+- --metrics-bind-address=0.0.0.0:{{ .metricsPort }}
 {{- end }}
 # What the kubelet gives a critical pod. Going lower takes a further capability.
 - --oom-score-adj=-997

@@ -56,10 +56,11 @@ seccompProfile:
 
 {{/* Takes where to ask, such as "port: 80". */}}
 {{- define "portway.probes" -}}
+# Allows five minutes, since a restart does nothing for a process that a busy node is starving.
 livenessProbe:
   httpGet: {path: /livez, {{ . }}}
-  timeoutSeconds: 5
-  failureThreshold: 6
+  timeoutSeconds: 10
+  failureThreshold: 30
 readinessProbe:
   httpGet: {path: /readyz, {{ . }}}
   timeoutSeconds: 5

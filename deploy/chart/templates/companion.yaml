@@ -1,3 +1,3 @@
 {{- if and .Values.companions (ne .Values.replaceKubeProxy "everywhere") }}
-{{ include "portway.daemonSet" (merge (dict "name" "portway-companion" "companion" true "port" 10266) .) }}
+{{ include "portway.daemonSet" (merge (dict "name" "portway-companion" "companion" true "port" 10266 "metricsPort" 10267) .) }}
 {{- end }}

@@ -58,6 +58,11 @@ rules:
     resources: [leases]
     resourceNames: [portway-controller]
     verbs: [get, update]
+  # To make this account the Lease's owner, so that both go when portway is uninstalled.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [portway-controller]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -14,6 +14,8 @@ spec:
       labels:
         app.kubernetes.io/name: portway-hand-back
         app.kubernetes.io/part-of: portway
+      annotations:
+        kubectl.kubernetes.io/default-container: cleanup
     spec:
       automountServiceAccountToken: false
       hostNetwork: true
@@ -35,11 +37,10 @@ spec:
             - cleanup
             - --after-kube-proxy
           securityContext:
-            {{- include "portway.confined" (list "NET_ADMIN") | nindent 12 }}
-          {{- if .Values.kubeProxyConfigMap }}
+            {{- include "portway.confined" (list "NET_ADMIN" "NET_RAW") | nindent 12 }}
           volumeMounts:
-            {{- include "portway.configMount" . | nindent 12 }}
-          {{- end }}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+            {{- with include "portway.inputMounts" . | trim }}{{ . | nindent 12 }}{{ end }}
       containers:
         # A DaemonSet would start a container that ends again.
         - name: done
@@ -53,8 +54,8 @@ spec:
             requests:
               cpu: 1m
               memory: 4Mi
-      {{- if .Values.kubeProxyConfigMap }}
       volumes:
-        {{- include "portway.configVolume" . | nindent 8 }}
-      {{- end }}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        {{- with include "portway.inputVolumes" . | trim }}{{ . | nindent 8 }}{{ end }}
 {{- end }}

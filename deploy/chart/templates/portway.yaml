@@ -47,5 +47,5 @@ subjects:
 {{- fail "set kubeProxyConfigMap=kube-proxy (kubeadm) or apiServer=https://HOST:PORT: on a node without kube-proxy, the kubernetes ClusterIP works only once portway has read the API" }}
 {{- end }}
 ---
-{{ include "portway.daemonSet" (merge (dict "name" "portway" "companion" false "port" 10256) .) }}
+{{ include "portway.daemonSet" (merge (dict "name" "portway" "companion" false "port" 10256 "metricsPort" 10249) .) }}
 {{- end }}

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use k8s_openapi::{
-    api::coordination::v1::Lease,
-    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+    api::{coordination::v1::Lease, core::v1::ServiceAccount},
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference},
 };
-use kube::{Api, api::PostParams};
+use kube::{Api, Resource, api::PostParams};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+/// Of the Lease, and of the ServiceAccount that owns it.
 const NAME: &str = "portway-controller";
 
 pub struct Election {
@@ -17,6 +18,7 @@ pub struct Election {
     duration: Duration,
     /// The Lease's version, and since when we have seen it unchanged.
     seen: Option<(Option<String>, Instant)>,
+    owner: Option<OwnerReference>,
 }
 
 impl Election {
@@ -26,11 +28,15 @@ impl Election {
             identity,
             duration,
             seen: None,
+            owner: None,
         }
     }
 
     /// Waits to become the leader, and runs `work` until it ends or the lead is lost.
     pub async fn lead(&mut self, work: impl Future<Output = ()>) {
+        if self.owner.is_none() {
+            self.owner = self.find_owner().await;
+        }
         let since = self.acquire().await;
         tracing::info!(identity = self.identity, "became the leader");
         tokio::select! {
@@ -55,6 +61,23 @@ impl Election {
         if !matches!(timeout(Duration::from_secs(3), release).await, Ok(Ok(()))) {
             tracing::warn!("could not release the Lease; it will expire");
         }
+    }
+
+    /// With an owner, the Lease is collected when portway is uninstalled. The Deployment would not
+    /// do, since it can be replaced while its pods run on.
+    async fn find_owner(&self) -> Option<OwnerReference> {
+        let client = self.api.clone().into_client();
+        let accounts = Api::<ServiceAccount>::namespaced(client, self.api.namespace()?);
+        let error = match timeout(self.term(), accounts.get_opt(NAME)).await {
+            Ok(Ok(account)) => return account?.owner_ref(&()),
+            Ok(Err(error)) => error.to_string(),
+            Err(elapsed) => elapsed.to_string(),
+        };
+        tracing::info!(
+            error,
+            "cannot read the ServiceAccount {NAME}, so the Lease may outlast an uninstall"
+        );
+        None
     }
 
     fn retry(&self) -> Duration {
@@ -133,6 +156,9 @@ impl Election {
         }
         spec.renew_time = now;
         spec.lease_duration_seconds = Some(self.duration.as_secs_f64().ceil() as i32);
+        if let Some(owner) = &self.owner {
+            lease.metadata.owner_references = Some(vec![owner.clone()]);
+        }
 
         let written = match exists {
             true => self.api.replace(NAME, &PostParams::default(), &lease).await,
