@@ -48,7 +48,6 @@ jobs:
         if: github.event_name == 'push' || github.event_name == 'pull_request'
       - run: hack/test --full
         if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
-      - run: hack/test-install
       - uses: actions/upload-artifact@v4
         if: failure()
         with:

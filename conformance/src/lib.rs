@@ -9,7 +9,7 @@
 //! | 2 | [`cluster`] | A real control plane, and a client for it |
 //! | 2 | [`traffic`] | Servers that say who they are, and clients that check who answered |
 //! | 3 | [`world`] | A network, an API server, its objects and the proxies under test |
-//! | 4 | [`kubelet`] | Runs the container image in a world |
+//! | 4 | [`guest_cluster`] | A cluster whose node is a guest with a real kubelet |
 //! | 4 | [`demo`] | What `hack/demo` shows |
 //! | 5 | [`scenarios`] | The rules that a proxy is judged by |
 //! | 5 | [`bench`](mod@bench) | Measures proxies in the same worlds |
@@ -18,7 +18,7 @@
 pub mod bench;
 pub mod cluster;
 pub mod demo;
-pub mod kubelet;
+pub mod guest_cluster;
 pub mod lab;
 pub mod net;
 pub mod scenarios;

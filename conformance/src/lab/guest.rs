@@ -9,6 +9,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 use super::watchdog;
+use crate::guest_cluster::emulator::{self, MEMORY};
 use crate::support::process::Process;
 use crate::support::wait::eventually;
 
@@ -29,29 +30,14 @@ pub fn boot(kernel: &Path, firmware: &[PathBuf], directory: &Path) -> Result<boo
     fs::write(&script, start_script(kernel)?)?;
     let _files = share_files(directory)?;
 
-    let mut qemu = Command::new("qemu-system-x86_64");
-    for path in firmware {
-        qemu.arg("-L").arg(path);
-    }
-    // A plain CPU model and fixed addresses let the emulator reuse translated code, which makes
-    // starting a process ten times faster.
-    let machine = format!(
-        "-nodefaults -no-reboot -display none -serial stdio -accel tcg,thread=multi -cpu qemu64 -smp 2 -m 3G \
-         -object memory-backend-memfd,id=memory,size=3G,share=on -numa node,memdev=memory \
+    let mut qemu = emulator::qemu(kernel, firmware, &format!("lab=\"{}\"", script.display()));
+    let devices = format!(
+        "-object memory-backend-memfd,id=memory,size={MEMORY},share=on -numa node,memdev=memory \
          -chardev socket,id=files,path={SOCKET} -device vhost-user-fs-pci,chardev=files,tag=root \
          -netdev user,id=host,ipv6=off -device virtio-net-pci,netdev=host,romfile="
     );
-    let command_line = format!(
-        "console=ttyS0 loglevel=3 panic=-1 mitigations=off norandmaps nowatchdog no_timer_check tsc=reliable \
-         init_on_alloc=0 cryptomgr.notests lab=\"{}\"",
-        script.display()
-    );
-    qemu.args(machine.split_whitespace())
-        .arg("-kernel")
-        .arg(kernel.join("vmlinuz"));
-    qemu.arg("-initrd")
-        .arg(kernel.join("initrd"))
-        .args(["-append", &command_line]);
+    qemu.args(devices.split_whitespace());
+    qemu.arg("-initrd").arg(kernel.join("initrd"));
     let mut qemu = qemu
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

@@ -3,10 +3,13 @@
 //! 1. Outside: enters namespaces with no link to anything.
 //! 2. Sealed: starts the control plane, then does the work or boots the guest.
 //! 3. Guest: does the work on a kernel that has IPVS.
+//!
+//! The scenarios of installation stay in the second stage, and their guest is only a node.
 
 mod comparison;
 mod durations;
 mod guest;
+mod install;
 mod runner;
 mod script;
 mod seal;
@@ -88,6 +91,9 @@ pub struct Options {
     /// Run the scenarios of installation with this OCI archive, in place of the others
     #[arg(long, hide = true)]
     image: Option<PathBuf>,
+    /// Where the container runtime and the CNI plugins for those scenarios are unpacked
+    #[arg(long, hide = true)]
+    node_packages: Option<PathBuf>,
     /// A prepared kernel to boot
     #[arg(long, hide = true)]
     guest: Option<PathBuf>,
@@ -102,13 +108,10 @@ impl Options {
     }
 
     fn selection(&self) -> Result<Vec<Scenario>> {
-        if self.demo || self.job.is_some() || self.script.is_some() {
+        if self.demo || self.job.is_some() || self.script.is_some() || self.image.is_some() {
             return Ok(Vec::new());
         }
-        let mut all = match self.image {
-            Some(_) => scenarios::install::scenarios(),
-            None => scenarios::all(),
-        };
+        let mut all = scenarios::all();
         for name in &self.names {
             ensure!(
                 all.iter().any(|scenario| scenario.name.contains(name)),
@@ -162,10 +165,13 @@ impl Options {
 /// Returns whether everything passed.
 pub fn run(options: &Options) -> Result<bool> {
     let scenarios = options.selection()?;
+    let walks = match options.image {
+        Some(_) => install::selection(&options.names)?,
+        None => Vec::new(),
+    };
     if options.list {
-        scenarios
-            .iter()
-            .for_each(|scenario| println!("{}", scenario.name));
+        let names = scenarios.iter().map(|scenario| scenario.name.as_str());
+        (names.chain(walks.iter().map(|walk| walk.name))).for_each(|name| println!("{name}"));
         return Ok(true);
     }
     if options.table {
@@ -184,6 +190,9 @@ pub fn run(options: &Options) -> Result<bool> {
         }
         Ok("sealed") => {
             seal::furnish()?;
+            if let Some(image) = &options.image {
+                return install::run(&walks, options, image, &directory);
+            }
             let with_controllers = scenarios.iter().any(|scenario| scenario.controller_manager);
             let start =
                 || ControlPlane::start(&directory, options.workers(&scenarios), with_controllers);
@@ -226,9 +235,6 @@ fn work(options: &Options, scenarios: &[Scenario], api_host: std::net::IpAddr) -
         None => options.proxy,
     })?;
     let directory = options.run_directory()?;
-    if let Some(archive) = &options.image {
-        crate::kubelet::Image::unpack(archive)?;
-    }
     let connect = |worker| control_plane::connect(&directory, api_host, worker);
     if options.demo {
         crate::demo::run(options.proxy, &directory, &mut std::io::stdout()).map(|()| true)

@@ -18,7 +18,7 @@ pub fn enter(directory: &Path, portway: Option<&Path>, released: Option<&Path>) 
     // Copies, so that a build during the run changes nothing.
     let programs = directory.join("bin");
     fs::create_dir(&programs)?;
-    for name in ["conformance", "portway"] {
+    for name in ["conformance", "portway", "relay"] {
         let built = env::current_exe()?.with_file_name(name);
         if built.exists() {
             fs::copy(built, programs.join(name))?;

@@ -48,7 +48,7 @@ const LAB: Levels = &[(
         &["net"],
         &["cluster", "traffic"],
         &["world"],
-        &["demo", "kubelet"],
+        &["demo", "guest_cluster"],
         &["bench", "scenarios"],
         &["lab"],
     ],
