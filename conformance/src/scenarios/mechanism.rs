@@ -48,6 +48,14 @@ pub enum Mechanism {
     Takeover,
     /// Sharing the IPVS table with kube-proxy.
     Companion,
+    /// A network plugin's policy, applied to what IPVS sends on.
+    NetworkPolicy,
+    /// Leaving IPVS for nftables beside a program that IPVS would slip past.
+    Recognition,
+    /// Leaving IPVS for nftables while a link holds a Service's address.
+    HeldAddresses,
+    /// Accepting forwarded Service traffic in a firewall that drops by default.
+    FirewallAccepts,
     /// `portway cleanup`.
     Cleanup,
     /// The `portway-ipvs` crate.

@@ -7,6 +7,7 @@ mod connections;
 mod extensions;
 mod mechanism;
 mod multicluster;
+mod neighbours;
 mod operations;
 mod resilience;
 mod services;
@@ -26,6 +27,7 @@ pub fn all() -> Vec<Scenario> {
         multicluster::scenarios(),
         resilience::scenarios(),
         coexistence::scenarios(),
+        neighbours::scenarios(),
         operations::scenarios(),
         components::scenarios(),
     ];
@@ -71,11 +73,8 @@ pub struct Scenario {
 /// A scenario that shares a world and its two running proxies with others, so it must leave the
 /// nodes and the proxies as they are.
 pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario {
-    let path = std::any::type_name::<F>();
-    let start = path.rmatch_indices("::").nth(1).map_or(0, |(at, _)| at + 2);
-    let name = path[start..].to_owned();
     Scenario {
-        name,
+        name: name_of::<F>(),
         run: Box::new(run),
         own_world: false,
         portway_only: false,
@@ -87,6 +86,13 @@ pub fn scenario<F: Fn(&Case) -> Result<()> + Sync + 'static>(run: F) -> Scenario
         difference: None,
         mechanism: None,
     }
+}
+
+/// `file::function`.
+fn name_of<F>() -> String {
+    let path = std::any::type_name::<F>();
+    let start = path.rmatch_indices("::").nth(1).map_or(0, |(at, _)| at + 2);
+    path[start..].to_owned()
 }
 
 impl Scenario {
