@@ -7,7 +7,7 @@ use super::{
     parse::{self, boolean},
     values::Values,
 };
-use crate::model::{Family, NodePortAddresses, Parity};
+use crate::model::{Family, NodePortAddresses, Parity, Role};
 
 const EXTERNAL_IPS_GATE: &str = "AllowServiceExternalIPs";
 
@@ -20,11 +20,13 @@ pub(super) fn resolve(v: &mut Values, config: &Config, mark_bit: u8) -> Result<P
     let by_default = config.mode == Mode::Auto
         && v.get("iptables.localhostNodePorts", boolean)?
         && includes_loopback(addresses, primary);
+    // A companion's mode is its own, and says nothing of the kube-proxy whose accepts it relies on.
+    let has_accepts = config.mode != Mode::Nftables || config.policy.role == Role::Companion;
     Ok(Parity {
         ordinary_on_nftables: config.mode == Mode::Auto
             && config.uses_api()
             && !v.is_chosen("ipvs.scheduler"),
-        accept_mark: (config.mode != Mode::Nftables && config.uses_api()).then_some(1 << mark_bit),
+        accept_mark: (has_accepts && config.uses_api()).then_some(1 << mark_bit),
         primary_beside_cidrs: primary && matches!(addresses, NodePortAddresses::Cidrs(_)),
         localhost_node_ports: match localhost {
             true => Family::ALL.into(),
