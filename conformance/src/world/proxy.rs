@@ -85,6 +85,7 @@ pub struct ProxySpec<'a> {
     flags: Vec<String>,
     omitted: Vec<String>,
     environment: Vec<(String, String)>,
+    shell: Option<String>,
 }
 
 /// A started proxy. It runs until stopped or until its world ends.
@@ -107,6 +108,7 @@ impl World {
             flags: Vec::new(),
             omitted: Vec::new(),
             environment: Vec::new(),
+            shell: None,
         }
     }
 
@@ -152,6 +154,12 @@ impl ProxySpec<'_> {
         self
     }
 
+    /// Starts it from a shell that has run `script`, which can set limits or redirect the log.
+    pub fn after_shell(mut self, script: &str) -> Self {
+        self.shell = Some(format!(r#"{script}; exec "$0" "$@""#));
+        self
+    }
+
     /// Runs kube-proxy on iptables-legacy.
     pub fn legacy_iptables(self) -> Result<Self> {
         // Real nodes do not share one.
@@ -185,7 +193,10 @@ impl ProxySpec<'_> {
         } else {
             program
         };
-        let mut command = Command::new(program);
+        let mut command = Command::new(self.shell.as_ref().map_or(program, |_| "sh"));
+        if let Some(script) = &self.shell {
+            command.args(["-ec", script, program]);
+        }
         command
             .args(defaults)
             .args(&self.flags)

@@ -6,6 +6,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::{
     desired::catalog::Catalog,
     node::{kernel::Linux, reconciler::Reconciler},
+    support::supervisor::contain,
 };
 
 pub(crate) type Query<K = Linux> = Box<dyn FnOnce(&Catalog, &Reconciler<K>) + Send>;
@@ -30,11 +31,12 @@ impl EngineHandle {
         let (sender, receiver) = oneshot::channel();
         let query: Query = Box::new(move |catalog, reconciler| {
             if !sender.is_closed() {
-                let _ = sender.send(read(catalog, reconciler));
+                let _ = sender.send(contain(|| read(catalog, reconciler)));
             }
         });
         // If it cannot be sent it is dropped, which the receiver reports.
         let _ = self.0.send(query).await;
-        receiver.await.context("the proxy is stopping")
+        let answer = receiver.await.context("the proxy is stopping")?;
+        answer.context("the query panicked")
     }
 }

@@ -23,6 +23,7 @@ use crate::{
     },
     model::{DataPath, Name, ServiceKey, Socket},
     monitoring::telemetry::Metrics,
+    support::supervisor::Essential,
 };
 
 /// How many look-ups the engine does in one turn.
@@ -35,7 +36,7 @@ pub fn start(metrics: &Metrics, engine: EngineHandle, path: DataPath, limit: usi
     let exported = Exported::default();
     metrics.register(|registry| registry.register_collector(Box::new(exported.clone())));
     let mut scrapes = metrics.scrapes();
-    tokio::spawn(async move {
+    let task = async move {
         let (mut totals, mut next_reading) = (BTreeMap::new(), Instant::now());
         // Dropping a scrape lets it go on.
         while let Some(_scrape) = scrapes.recv().await {
@@ -49,7 +50,8 @@ pub fn start(metrics: &Metrics, engine: EngineHandle, path: DataPath, limit: usi
             }
             next_reading = Instant::now() + SHORTEST_REST.max(start.elapsed() * REST_FACTOR);
         }
-    });
+    };
+    Essential::spawn("the reader of per-Service metrics", task).detach();
 }
 
 /// One Service's figures. Its totals only grow, though its frontends come, go and are made anew.

@@ -18,6 +18,7 @@ use tokio::sync::mpsc;
 use crate::{
     cluster::Retry,
     model::{Name, Origin, Service, ServiceKey, Warning},
+    support::supervisor::Essential,
 };
 
 /// Related objects arrive one by one; a warning that they soon answer makes no Event.
@@ -31,7 +32,8 @@ const MAX_MESSAGE_BYTES: usize = 1024;
 #[derive(Clone)]
 pub struct Events {
     state: Arc<Mutex<EventState>>,
-    /// `None` without a cluster. The publisher ends when the last sender is dropped.
+    _publisher: Option<Arc<Essential>>,
+    /// `None` without a cluster.
     wake: Option<mpsc::Sender<()>>,
 }
 
@@ -52,12 +54,20 @@ impl Events {
     /// With a client, this must be called inside a Tokio runtime. `reporter` names the node.
     pub fn new(client: Option<kube::Client>, reporter: &str) -> Self {
         let state = Arc::<Mutex<EventState>>::default();
-        let wake = client.map(|client| {
+        let started = client.map(|client| {
             let (wake, woken) = mpsc::channel(1);
-            tokio::spawn(publish(client, reporter.to_owned(), state.clone(), woken));
-            wake
+            let task = publish(client, reporter.to_owned(), state.clone(), woken);
+            (
+                Essential::spawn("the publisher of Events", task).into(),
+                wake,
+            )
         });
-        Self { state, wake }
+        let (_publisher, wake) = started.unzip();
+        Self {
+            state,
+            _publisher,
+            wake,
+        }
     }
 
     /// Takes all of a Service's current warnings, and passes on those that are new.

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use http::StatusCode;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -24,6 +24,7 @@ use crate::{
     config::Config,
     model::{Kind, Update},
     monitoring::http::server,
+    support::supervisor::{contain, supervise},
 };
 
 /// Lets a burst of changes cost one pass over the claims.
@@ -67,14 +68,20 @@ pub async fn run(args: Args, config: Config) -> Result<()> {
         Duration::from_secs(args.lease_seconds),
     );
 
+    let work = async {
+        let part = tokio::select! {
+            () = api.watch(&kinds, sender) => "a watch of the API server",
+            () = follow(updates, &view, wanted) => "the reader of updates",
+            () = campaign(&mut election, &api, &host, claims) => "the election",
+            result = serve_health(args.health_address, view.clone()) => return result,
+            result = serve_zone(args.clusterset_dns_address, &view) => return result,
+        };
+        bail!("{part} ended unexpectedly")
+    };
     let result = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        () = api.watch(&kinds, sender) => Ok(()),
-        () = follow(updates, &view, wanted) => Ok(()),
-        () = campaign(&mut election, &api, &host, claims) => Ok(()),
-        result = serve_health(args.health_address, view.clone()) => result,
-        result = serve_zone(args.clusterset_dns_address, &view) => result,
+        result = supervise(work) => result,
     };
     election.resign().await;
     result
@@ -150,12 +157,9 @@ async fn serve_zone(address: Option<SocketAddr>, view: &RwLock<View>) -> Result<
     tracing::info!(%address, "serving clusterset.local");
     let reply = |request: &[u8], transport| {
         let view = view.read().unwrap_or_else(PoisonError::into_inner);
-        dns::reply(
-            request,
-            transport,
-            Some(&*view).filter(|view| view.is_complete()),
-        )
+        let zone = Some(&*view).filter(|view| view.is_complete());
+        contain(|| dns::reply(request, transport, zone)).flatten()
     };
     server.run(reply).await;
-    Ok(())
+    bail!("the DNS server ended unexpectedly")
 }

@@ -1,9 +1,6 @@
 //! Starts the tasks that tell the engine about the world.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::{net::{IpAddr, SocketAddr}, time::Duration};
 
 use tokio::sync::{mpsc, watch};
 use tracing::warn;
@@ -16,6 +13,7 @@ use crate::{
     model::{DataPath, KINDS, Name, ProbeTarget, Update, Verdict},
     monitoring::telemetry::Metrics,
     node::host::{firewall::accept::AcceptChain, localhost::Relays, neighbours::Neighbours},
+    support::supervisor::Essential,
 };
 
 /// Past this many, the watches wait for the engine.
@@ -53,17 +51,16 @@ pub(super) async fn start(
 
     let has_manifests = !config.manifests.is_empty();
     if has_manifests {
-        tokio::spawn(manifests::watch(
-            config.manifests.clone(),
-            send_update.clone(),
-        ));
+        let watch = manifests::watch(config.manifests.clone(), send_update.clone());
+        Essential::spawn("the watch of the manifests", watch).detach();
     }
     let mut api = None;
     if config.uses_api() {
         let configured = Api::configure(config.kubeconfig.as_deref(), config.master.as_deref())
             .await?
             .measured(metrics);
-        tokio::spawn(watch_api(configured.clone(), send_update, send_servers));
+        let watch = watch_api(configured.clone(), send_update, send_servers);
+        Essential::spawn("a watch of the API server", watch).detach();
         api = Some(configured);
     }
 
@@ -122,5 +119,8 @@ async fn watch_api(
             look_up().await;
         }
     };
-    tokio::join!(api.watch(&KINDS, updates), refresh);
+    tokio::select! {
+        () = api.watch(&KINDS, updates) => {}
+        () = refresh => {}
+    }
 }

@@ -32,6 +32,7 @@ use crate::{
         kernel::{self, Linux, NodeAddresses},
         takeover::{CoexistingKubeProxy, Lock},
     },
+    support::supervisor::supervise,
 };
 
 /// Runs until told to stop. The rules stay in the kernel, for the next run to adopt.
@@ -42,7 +43,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     );
     config.log_notices();
     tokio::select! {
-        outcome = serve(&config) => outcome,
+        outcome = supervise(serve(&config)) => outcome,
         () = config.replaced() => bail!("the configuration file has changed; exiting so as to start again with it"),
         _ = futures::future::select(Box::pin(terminate.recv()), Box::pin(interrupt.recv())) => {
             info!("stopping; the rules stay in place");

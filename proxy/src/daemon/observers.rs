@@ -8,6 +8,7 @@ use crate::{
     config::Config,
     model::{DataPath, Role},
     monitoring::telemetry::{Health, Metrics},
+    support::supervisor::Essential,
 };
 
 /// Set once the sources have started, to the API server if it is one of them.
@@ -26,7 +27,7 @@ pub(super) fn start(
     let (node, role) = (config.policy.node_name.clone(), config.policy.role);
     let started = Started::default();
     let sources = started.clone();
-    tokio::spawn(socket::serve(engine, move || {
+    let serve = socket::serve(engine, move || {
         let report = health.report();
         let api = sources.get().and_then(Option::as_ref);
         let contact = api.and_then(Api::last_contact);
@@ -44,6 +45,7 @@ pub(super) fn start(
             arguments: (std::env::args_os().map(|argument| argument.to_string_lossy().into()))
                 .collect(),
         }
-    }));
+    });
+    Essential::spawn("the admin socket", serve).detach();
     (queries, started)
 }

@@ -2,6 +2,8 @@
 
 mod backoff;
 pub(crate) mod collections;
+pub(crate) mod descriptors;
+pub(crate) mod supervisor;
 mod timer;
 
 pub(crate) use self::{

@@ -2,6 +2,7 @@
 
 mod api_faults;
 mod faults;
+mod process;
 mod repair;
 mod restart;
 mod upgrade;
@@ -12,6 +13,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let files = [
         api_faults::scenarios(),
         faults::scenarios(),
+        process::scenarios(),
         repair::scenarios(),
         restart::scenarios(),
         upgrade::scenarios(),

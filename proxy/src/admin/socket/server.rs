@@ -26,6 +26,7 @@ use crate::{
         kernel::Linux,
         reconciler::{Facts, Reconciler},
     },
+    support::supervisor::contained,
 };
 
 const MAX_CLIENTS: usize = 8;
@@ -47,12 +48,12 @@ pub async fn serve(engine: EngineHandle, describe: impl Fn() -> ProxyView + Send
             continue;
         }
         let (engine, describe) = (engine.clone(), describe.clone());
-        tokio::spawn(async move {
+        tokio::spawn(contained(async move {
             if let Err(error) = answer(stream, &engine, describe()).await {
                 debug!("a local request was not answered: {error:#}");
             }
             drop(place);
-        });
+        }));
     }
 }
 

@@ -1,19 +1,27 @@
 //! Runs what the command line asks for.
 
+use anyhow::Context;
+
 use super::Exit;
 use crate::{
     cli::{Cli, Command},
     config::Config,
     controller, daemon,
+    monitoring::telemetry::log_queue,
     node::host,
 };
 
 pub fn run(cli: &Cli, config: Config) -> anyhow::Result<Exit> {
     host::tune_allocator();
-    // The reconciler runs on this thread, where a long kernel call delays no watch or probe.
+    // The other commands should wait for their reader, such as a pager.
+    if matches!(cli.command(), None | Some(Command::Controller(_))) {
+        log_queue::start().context("cannot start the thread that writes the log")?;
+    }
+    // The reconciler runs on this thread, where a long kernel call delays no watch or health check.
     // Those share one worker: waking a second costs more than it does for them.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
+        .thread_name("worker")
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(async {
@@ -35,5 +43,6 @@ pub fn run(cli: &Cli, config: Config) -> anyhow::Result<Exit> {
         Ok(Exit::Success)
     });
     runtime.shutdown_background();
+    log_queue::flush();
     outcome
 }

@@ -11,8 +11,8 @@ use tokio::{
 };
 
 use super::answer::Transport;
+use crate::support::descriptors::{Budget, Share};
 
-const MAX_CONNECTIONS: usize = 512;
 const MAX_REQUEST: usize = 4096;
 /// For a whole request and its reply, so that a slow client cannot hold a connection.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,12 +61,14 @@ async fn datagrams(socket: UdpSocket, reply: &impl Fn(&[u8], Transport) -> Optio
 }
 
 async fn connections(listener: TcpListener, reply: &impl Fn(&[u8], Transport) -> Option<Vec<u8>>) {
+    let budget = Budget::new(Share::DNS_CONNECTIONS);
     let mut open = FuturesUnordered::new();
     loop {
         tokio::select! {
-            accepted = listener.accept(), if open.len() < MAX_CONNECTIONS => match accepted {
-                Ok((mut stream, _)) => open.push(async move {
+            accepted = budget.accept(&listener, "further clients wait") => match accepted {
+                Ok((mut stream, place)) => open.push(async move {
                     while let Ok(Ok(())) = timeout(TIMEOUT, exchange(&mut stream, reply)).await {}
+                    drop((stream, place));
                 }),
                 // Out of descriptors, most likely; do not spin.
                 Err(_) => sleep(Duration::from_millis(100)).await,

@@ -3,17 +3,16 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter, clock::Clock};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
-    sync::{Mutex, Semaphore, SemaphorePermit},
+    sync::Mutex,
     time::{Instant, sleep},
 };
 
 use super::failure::Failure;
+use crate::support::descriptors::{Budget, Permit, Share};
 
 const PER_SECOND: NonZeroU32 = NonZeroU32::new(2500).unwrap();
 const BURST: NonZeroU32 = NonZeroU32::new(250).unwrap();
-const MAX_IN_FLIGHT: u64 = 16_384;
 /// Waking the process costs more than a probe does, so probes that are due together start together.
 const BATCH: Duration = Duration::from_millis(25);
 /// At the usual intervals, a few hundredths of one make for fewer and larger batches.
@@ -23,39 +22,34 @@ const LONG_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Limits {
     /// Locked so that waiters queue in order, instead of all waking for each free place.
     rate: Mutex<DefaultDirectRateLimiter>,
-    sockets: Semaphore,
+    sockets: Budget,
     complaints: DefaultDirectRateLimiter,
     epoch: Instant,
 }
 
 impl Limits {
-    /// Leaves half of the process's descriptors to its other work.
     pub fn for_process() -> Self {
-        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
-        let wanted = hard.min(2 * MAX_IN_FLIGHT);
-        let raised = wanted > soft && setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).is_ok();
-        let descriptors = if raised { wanted } else { soft };
-        let sockets = (descriptors / 2).clamp(1, MAX_IN_FLIGHT) as usize;
+        let sockets = Share::PROBES.size();
         Self::new(Quota::per_second(PER_SECOND).allow_burst(BURST), sockets)
     }
 
     fn new(quota: Quota, sockets: usize) -> Self {
         Self {
             rate: Mutex::new(RateLimiter::direct(quota)),
-            sockets: Semaphore::new(sockets),
+            sockets: Budget::with_places(Share::PROBES, sockets),
             complaints: RateLimiter::direct(Quota::per_minute(NonZeroU32::MIN)),
             epoch: Instant::now(),
         }
     }
 
-    /// Waits until a probe may start. The permit stands for its socket.
-    pub async fn admit(&self) -> Option<SemaphorePermit<'_>> {
-        let permit = self.sockets.acquire().await.ok();
+    /// Waits until a probe may start. The place stands for its socket.
+    pub async fn admit(&self) -> Permit {
+        let place = self.sockets.take("others wait their turn").await;
         let rate = self.rate.lock().await;
         while let Err(refusal) = rate.check() {
             sleep(refusal.wait_time_from(rate.clock().now()).max(BATCH)).await;
         }
-        permit
+        place
     }
 
     /// The start of the batch that is nearest to `due`.

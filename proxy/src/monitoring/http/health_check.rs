@@ -132,6 +132,7 @@ async fn listen(
     checks: watch::Receiver<Checks>,
     health: Health,
 ) {
+    let _place = server::health_check_place(address).await;
     let mut backoff = Backoff::new(FIRST_RETRY, timer("BIND_RETRY", BIND_RETRY));
     let listener = loop {
         match server::bind_one_family(address) {

@@ -5,7 +5,7 @@ use std::{
     convert::Infallible,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, LazyLock, Mutex, PoisonError},
     time::Duration,
 };
 
@@ -21,10 +21,14 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
+use crate::support::{
+    descriptors::{Budget, Permit, Share},
+    supervisor::contained,
+};
+
 pub type Request = http::Request<Incoming>;
 pub type Response = http::Response<Full<Bytes>>;
 
-pub(super) const MAX_CONNECTIONS: usize = 256;
 /// Also how long a connection may sit idle between requests.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEADER_SIZE: usize = 32 * 1024;
@@ -48,6 +52,13 @@ pub(super) fn bind_one_family(address: SocketAddr) -> io::Result<TcpListener> {
     listen(address, true)
 }
 
+/// Waits until there is a descriptor for one more `healthCheckNodePort`.
+pub(super) async fn health_check_place(address: SocketAddr) -> Permit {
+    static LISTENERS: LazyLock<Budget> = LazyLock::new(|| Budget::new(Share::HEALTH_CHECK_PORTS));
+    let consequence = format!("{address} and any further ones stay closed");
+    LISTENERS.take(consequence).await
+}
+
 fn listen(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
     let socket = Socket::new(
         Domain::for_address(address),
@@ -67,9 +78,22 @@ fn listen(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
 ///
 /// When it is spent the oldest connection is closed. Refusing the newest would let a few stalled
 /// clients fail the node's health checks.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Server {
     connections: Arc<Mutex<VecDeque<AbortHandle>>>,
+    /// An aborted connection closes only when its task next runs, so accepting must wait for that.
+    descriptors: Arc<Budget>,
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        let share = Share::HTTP_CONNECTIONS;
+        Self {
+            connections: Arc::default(),
+            // One more, for the client that displaces the oldest.
+            descriptors: Arc::new(Budget::with_places(share, share.size() + 1)),
+        }
+    }
 }
 
 impl Server {
@@ -84,7 +108,8 @@ impl Server {
     {
         let mut tasks = JoinSet::new();
         loop {
-            let Ok((stream, _)) = listener.accept().await else {
+            let accepted = self.descriptors.accept(&listener, "the oldest are closed");
+            let Ok((stream, place)) = accepted.await else {
                 // Out of file descriptors, most likely, which an instant retry would not cure.
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
@@ -100,7 +125,7 @@ impl Server {
                 .title_case_headers(true)
                 .serve_connection(TokioIo::new(stream), service);
             while tasks.try_join_next().is_some() {}
-            self.admit(tasks.spawn(connection));
+            self.admit(tasks.spawn(contained(connection.map(|_| drop(place)))));
         }
     }
 
@@ -111,7 +136,7 @@ impl Server {
             .unwrap_or_else(PoisonError::into_inner);
         connections.retain(|connection| !connection.is_finished());
         connections.push_back(connection);
-        if connections.len() > MAX_CONNECTIONS
+        if connections.len() > Share::HTTP_CONNECTIONS.size()
             && let Some(oldest) = connections.pop_front()
         {
             oldest.abort();

@@ -104,7 +104,7 @@ async fn stalled_clients_make_way_for_a_health_check() {
     tokio::spawn(health_server(address, &Health::new(DEADLINE)));
     get(address, "/livez").await;
     let mut stalled = Vec::new();
-    for _ in 0..server::MAX_CONNECTIONS {
+    for _ in 0..crate::support::descriptors::Share::HTTP_CONNECTIONS.size() {
         stalled.push(TcpStream::connect(address).await.unwrap());
     }
 

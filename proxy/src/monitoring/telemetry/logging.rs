@@ -15,6 +15,7 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
+use super::log_queue::{self, LogWriter};
 use crate::config::{LogFormat, Logging};
 
 /// Sets up logging for the process. Later calls do nothing. A command whose output is an answer is
@@ -33,7 +34,7 @@ pub fn init(logging: &Logging, quiet: bool) {
         .with_default(libraries);
     let output = tracing_subscriber::fmt::layer()
         .with_ansi(false)
-        .with_writer(std::io::stderr)
+        .with_writer(|| LogWriter)
         // Its report of a failed write would panic on the same closed stream.
         .log_internal_errors(false)
         .event_format(logging.format);
@@ -45,10 +46,11 @@ pub fn init(logging: &Logging, quiet: bool) {
 
 /// Reports the error that ends the process.
 pub fn fatal(format: LogFormat, error: &anyhow::Error) {
-    match format {
+    log_queue::urgently(|| match format {
         LogFormat::Json => tracing::error!(error = format!("{error:#}"), "exiting"),
-        LogFormat::Text => drop(writeln!(std::io::stderr(), "portway: {error:#}")),
-    }
+        LogFormat::Text => drop(LogWriter.write_all(format!("portway: {error:#}\n").as_bytes())),
+    });
+    log_queue::flush();
 }
 
 #[derive(Default)]

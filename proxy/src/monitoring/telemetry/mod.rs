@@ -1,6 +1,7 @@
 //! What the proxy reports about itself: logs, metrics and health.
 
 mod health;
+pub(crate) mod log_queue;
 pub mod logging;
 mod metrics;
 mod process;

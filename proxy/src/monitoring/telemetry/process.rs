@@ -1,4 +1,4 @@
-//! The `process_*` metrics of Prometheus' own clients, read at each scrape.
+//! The `process_*` metrics of Prometheus' own clients, and the log's losses, read at each scrape.
 
 use std::{fmt, fs, time::SystemTime};
 
@@ -12,7 +12,7 @@ use prometheus_client::{
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
 };
 
-use super::metrics::unix_seconds;
+use super::{log_queue, metrics::unix_seconds};
 
 #[derive(Debug)]
 pub(super) struct Process {
@@ -32,6 +32,12 @@ impl Collector for Process {
             )?;
             ConstCounter::new(seconds).encode(metric)?;
         }
+        let (name, help) = (
+            "portway_log_lines_dropped",
+            "Log lines that standard error did not take.",
+        );
+        let metric = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+        ConstCounter::new(log_queue::dropped_lines()).encode(metric)?;
         let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
         let number = |key: &str| {
             let line = status.lines().find_map(|line| line.strip_prefix(key))?;

@@ -6,16 +6,20 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
-    task::JoinHandle,
     time::sleep,
 };
 use tracing::{debug, warn};
 
-use crate::{desired::plan::LocalhostPort, model::ServiceKey, support::Backoff};
+use crate::{
+    desired::plan::LocalhostPort,
+    model::ServiceKey,
+    support::{
+        Backoff,
+        descriptors::{Budget, Share},
+        supervisor::{Essential, contained},
+    },
+};
 
-/// For all ports together. Further clients wait in the listener's queue.
-const MAX_CONNECTIONS: usize = 1024;
 /// A port that we have just closed ourselves is free again by then.
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
@@ -23,31 +27,32 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(5);
 /// Use it inside the runtime. Closing a port leaves its connections open.
 pub(crate) struct Relays {
     services: HashMap<ServiceKey, Vec<Relay>>,
-    places: Arc<Semaphore>,
+    ports: Arc<Budget>,
+    connections: Arc<Budget>,
 }
 
-struct Relay(LocalhostPort, JoinHandle<()>);
-
-impl Drop for Relay {
-    fn drop(&mut self) {
-        self.1.abort();
-    }
+struct Relay {
+    port: LocalhostPort,
+    _listener: Essential,
 }
 
 impl Relays {
     pub fn new() -> Self {
         Self {
             services: HashMap::new(),
-            places: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            ports: Arc::new(Budget::new(Share::RELAY_PORTS)),
+            connections: Arc::new(Budget::new(Share::RELAYS)),
         }
     }
 
     pub fn set(&mut self, key: &ServiceKey, wanted: Vec<LocalhostPort>) {
         let mut relays = self.services.remove(key).unwrap_or_default();
-        relays.retain(|relay| wanted.contains(&relay.0));
+        relays.retain(|relay| wanted.contains(&relay.port));
         for port in wanted {
-            if relays.iter().all(|relay| relay.0 != port) {
-                relays.push(Relay(port, tokio::spawn(listen(port, self.places.clone()))));
+            if relays.iter().all(|relay| relay.port != port) {
+                let task = listen(port, self.ports.clone(), self.connections.clone());
+                let _listener = Essential::spawn("the relay of a NodePort on localhost", task);
+                relays.push(Relay { port, _listener });
             }
         }
         if !relays.is_empty() {
@@ -56,7 +61,13 @@ impl Relays {
     }
 }
 
-async fn listen(LocalhostPort { address, frontend }: LocalhostPort, places: Arc<Semaphore>) {
+async fn listen(
+    LocalhostPort { address, frontend }: LocalhostPort,
+    ports: Arc<Budget>,
+    connections: Arc<Budget>,
+) {
+    let consequence = format!("{address} and any further ones stay closed");
+    let _place = ports.take(consequence).await;
     let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
     let listener = loop {
         match TcpListener::bind(address).await {
@@ -70,14 +81,12 @@ async fn listen(LocalhostPort { address, frontend }: LocalhostPort, places: Arc<
         sleep(backoff.advance()).await;
     };
     loop {
-        let (Ok((mut client, _)), Ok(place)) = (
-            listener.accept().await,
-            places.clone().acquire_owned().await,
-        ) else {
+        let accepted = connections.accept(&listener, "further clients wait");
+        let Ok((mut client, place)) = accepted.await else {
             sleep(FIRST_RETRY).await;
             continue;
         };
-        tokio::spawn(async move {
+        tokio::spawn(contained(async move {
             let relay = async {
                 let mut server = TcpStream::connect(frontend).await?;
                 client.set_nodelay(true)?;
@@ -87,7 +96,7 @@ async fn listen(LocalhostPort { address, frontend }: LocalhostPort, places: Arc<
             if let Err(error) = relay.await {
                 debug!(%error, "a connection from {address} to {frontend} ended");
             }
-            drop(place);
-        });
+            drop((client, place));
+        }));
     }
 }

@@ -10,6 +10,7 @@ use super::{
     firewall::{FirewallChain, NameLookup, read_legacy},
     ports,
 };
+use crate::support::supervisor::Essential;
 
 /// Each look takes a few netlink requests, whatever the size of the ruleset.
 const POLL: Duration = Duration::from_secs(1);
@@ -80,7 +81,7 @@ impl Neighbours {
     /// Returns once it has looked for the first time, and goes on looking.
     pub async fn watch(node_ports: RangeInclusive<u16>) -> watch::Receiver<Self> {
         let (sender, receiver) = watch::channel(Self::find(&node_ports).await);
-        tokio::spawn(async move {
+        let task = async move {
             for round in (1..=POLLS_PER_LEGACY_READ).cycle() {
                 sleep(POLL).await;
                 let known = *sender.borrow();
@@ -91,7 +92,8 @@ impl Neighbours {
                     return;
                 }
             }
-        });
+        };
+        Essential::spawn("the search for other software", task).detach();
         receiver
     }
 

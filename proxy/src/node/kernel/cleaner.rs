@@ -15,7 +15,7 @@ use super::{
     conntrack,
     conntrack::Flow,
 };
-use crate::{model::Family, monitoring::telemetry::Metrics};
+use crate::{model::Family, monitoring::telemetry::Metrics, support::supervisor};
 
 /// The thread pauses this many times as long as a cleanup took, so churn cannot make it a hog.
 const PAUSE_FACTOR: u32 = 4;
@@ -35,8 +35,9 @@ impl Cleaner {
     }
 
     pub fn submit(&self, cleanup: ConntrackCleanup) {
-        // The thread ends only when this sender is dropped.
-        let _ = self.0.send(cleanup);
+        if self.0.send(cleanup).is_err() {
+            supervisor::ended("the conntrack thread");
+        }
     }
 
     /// Blocks until all that was submitted is done, or has failed.

@@ -22,7 +22,10 @@ use rtnetlink::{
 };
 
 use super::link::LINK;
-use crate::desired::datapath::{Route, RouteKind};
+use crate::{
+    desired::datapath::{Route, RouteKind},
+    support::supervisor::Essential,
+};
 
 /// Proves that a route or a link is ours, as their protocol and group. It is also our routes' metric,
 /// so that they stand beside the kernel's own, and the number of our routing table.
@@ -131,6 +134,7 @@ impl Route {
 }
 
 pub struct Routing {
+    _connection: Essential,
     pub(super) handle: Handle,
     pub(super) no_dummy_links: AtomicBool,
     port: u32,
@@ -143,8 +147,8 @@ impl Routing {
         // Lets the kernel leave other programs' routes out of a list.
         socket.socket_ref().set_netlink_get_strict_chk(true)?;
         let (connection, handle, _) = rtnetlink::from_socket(socket);
-        tokio::spawn(connection);
         Ok(Self {
+            _connection: Essential::spawn("the routing socket", connection),
             handle,
             no_dummy_links: AtomicBool::new(false),
             port,

@@ -46,7 +46,7 @@ impl Api {
         tokio::select! {
             () = updates.closed() => {}
             // A watch ends only by panicking, and a proxy that has gone deaf must not live on.
-            _ = tasks.join_all() => {}
+            _ = tasks.join_next() => {}
         }
     }
 }

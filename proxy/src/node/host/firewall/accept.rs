@@ -10,7 +10,10 @@ use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
 use super::{NameLookup, chains::has_legacy_filter};
-use crate::node::host::program::{feed, output_of};
+use crate::{
+    node::host::program::{feed, output_of},
+    support::supervisor::Essential,
+};
 
 pub(crate) const CHAIN: &str = "PORTWAY-ACCEPT";
 const HOOKS: [&str; 2] = ["INPUT", "FORWARD"];
@@ -59,7 +62,7 @@ impl AcceptChain {
     pub fn start(period: Duration) -> Self {
         let (wanted, mut requests) = watch::channel(None::<Accepts>);
         let (report, tried) = watch::channel(None);
-        tokio::spawn(async move {
+        let task = async move {
             let mut complaints = BTreeSet::new();
             while !matches!(timeout(period, requests.changed()).await, Ok(Err(_))) {
                 let Some(accepts) = requests.borrow_and_update().clone() else {
@@ -80,7 +83,8 @@ impl AcceptChain {
                 }
                 report.send_replace(Some(accepts));
             }
-        });
+        };
+        Essential::spawn("the keeper of the iptables chain", task).detach();
         Self { wanted, tried }
     }
 
