@@ -64,7 +64,7 @@ pub(super) async fn start(
         api = Some(configured);
     }
 
-    let prober = Prober::new(send_verdict);
+    let prober = Prober::on_own_thread(send_verdict);
     metrics.register(|registry| prober.register(registry));
     let handles = Handles {
         synced: SyncedSources::new(if api.is_some() { &KINDS } else { &[] }, has_manifests),

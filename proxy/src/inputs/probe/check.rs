@@ -12,11 +12,11 @@ use tokio::{
 use super::{
     exchange,
     failure::{Cause, ProbeResult},
-    grpc, http1, tls,
+    grpc, http1, http2, tls,
 };
 use crate::model::{ProbeKind, ProbeTarget};
 
-/// The most that is read of any reply.
+/// The most that is read of a reply's data.
 pub const MAX_REPLY: usize = 16 * 1024;
 
 pub const USER_AGENT: &str = concat!("portway-probe/", env!("CARGO_PKG_VERSION"));
@@ -45,8 +45,15 @@ async fn attempt(target: &ProbeTarget) -> ProbeResult {
             let Some(tls) = &probe.tls else {
                 return http1::check(stream, address, probe).await;
             };
-            let stream = tls::handshake(stream, address.ip(), tls, b"http/1.1").await?;
-            http1::check(stream, address, probe).await
+            match tls::handshake(stream, address.ip(), tls, b"http/1.1").await {
+                // The kubelet offers both at once, but HTTP/2 costs more.
+                Err(failure) if failure.detail == tls::OTHER_PROTOCOL => {
+                    let stream = connect(address, true).await?;
+                    let stream = tls::handshake(stream, address.ip(), tls, b"h2").await?;
+                    http2::check(stream, address, probe).await
+                }
+                stream => http1::check(stream?, address, probe).await,
+            }
         }
         ProbeKind::Grpc { service, tls } => {
             let stream = connect(address, true).await?;

@@ -57,12 +57,7 @@ impl From<io::Error> for Failure {
 impl From<&io::Error> for Failure {
     fn from(error: &io::Error) -> Self {
         if let Some(tls) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            return Cause::Tls.because(match tls {
-                rustls::Error::InvalidCertificate(_) => {
-                    "the certificate is not valid for this probe"
-                }
-                _ => "the TLS handshake failed",
-            });
+            return Cause::Tls.because(super::tls::describe(tls));
         }
         let Some(errno) = error.raw_os_error().map(Errno::from_raw) else {
             return Cause::Closed.because("connection closed early");

@@ -4,17 +4,17 @@ use std::net::SocketAddr;
 
 use bytes::{BufMut, Bytes};
 use http::{HeaderMap, Request, Response, header};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::{body::Incoming, client::conn::http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use prost::Message;
 use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus,
 };
 
 use super::{
-    check::{MAX_REPLY, Stream, USER_AGENT, drive},
+    check::{MAX_REPLY, Stream, USER_AGENT},
     failure::{Cause, ProbeResult},
+    http2,
 };
 use crate::model::Tls;
 
@@ -44,15 +44,8 @@ pub async fn check(
     .header(header::CONTENT_TYPE, "application/grpc")
     .header(header::TE, "trailers")
     .header(header::USER_AGENT, USER_AGENT)
-    .body(Full::new(Bytes::from(frame)))?;
-
-    let mut builder = http2::Builder::new(TokioExecutor::new());
-    builder
-        .initial_stream_window_size(MAX_REPLY as u32)
-        .max_header_list_size(MAX_REPLY as u32);
-    let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-    let call = async { serving(sender.send_request(request).await?).await };
-    drive(connection, call).await
+    .body(Bytes::from(frame))?;
+    http2::call(stream, request, serving).await
 }
 
 async fn serving(response: Response<Incoming>) -> ProbeResult {

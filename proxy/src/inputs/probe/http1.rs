@@ -1,55 +1,50 @@
 //! HTTP probes.
 
-use std::{
-    error::Error as _,
-    io,
-    net::SocketAddr,
-    pin::Pin,
-    task::{Context, Poll, ready},
-};
+use std::net::SocketAddr;
 
 use bytes::Bytes;
 use http::{Request, header};
-use http_body_util::Full;
-use hyper::client::conn::http1;
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, Take};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    check::{MAX_REPLY, Stream, USER_AGENT, drive},
+    check::{Stream, USER_AGENT},
     failure::{Cause, ProbeResult},
+    head::ReplyHead,
 };
 use crate::model::HttpProbe;
 
+const READ_SIZE: usize = 4096;
+
 /// Judges the status alone: the body is not read and a redirect is not followed.
-pub async fn check(stream: impl Stream, address: SocketAddr, probe: &HttpProbe) -> ProbeResult {
-    let mut stream = RequestFirst {
-        stream: stream.take(MAX_REPLY as u64),
-        has_written: false,
+pub async fn check(mut stream: impl Stream, address: SocketAddr, probe: &HttpProbe) -> ProbeResult {
+    let request = encode(&request(address, probe)?);
+    // A health script behind inetd answers and closes without reading, so its reply still counts.
+    let sent = match stream.write_all(&request).await {
+        Ok(()) => stream.flush().await,
+        failed => failed,
     };
-    let (mut sender, connection) = http1::handshake(TokioIo::new(&mut stream)).await?;
-    let status = match drive(connection, sender.send_request(request(address, probe)?)).await {
-        Ok(response) => response.status().as_u16(),
-        Err(error) if error.is_parse() => {
-            return Err(Cause::Protocol.because("the reply is not HTTP"));
+    let (mut head, mut bytes) = (ReplyHead::default(), Vec::with_capacity(READ_SIZE));
+    loop {
+        bytes.clear();
+        if stream.read_buf(&mut bytes).await? == 0 {
+            sent?;
+            return Err(Cause::Closed.because("connection closed before a whole reply"));
         }
-        Err(_) if stream.stream.limit() == 0 => {
-            return Err(Cause::Protocol.because("the reply's head is too long"));
+        if let Some(status) = head.feed(&bytes)? {
+            return judge(status, probe);
         }
-        Err(error) => {
-            let socket = error
-                .source()
-                .and_then(|cause| cause.downcast_ref::<io::Error>());
-            return Err(socket.map(Into::into).unwrap_or_else(|| error.into()));
-        }
-    };
+    }
+}
+
+pub fn judge(status: u16, probe: &HttpProbe) -> ProbeResult {
     if !probe.statuses.iter().any(|range| range.contains(&status)) {
         return Err(Cause::Reply.because(format!("HTTP status {status}")));
     }
     Ok(())
 }
 
-fn request(address: SocketAddr, probe: &HttpProbe) -> http::Result<Request<Full<Bytes>>> {
+/// Building it checks that no part can break out of its line.
+pub fn request(address: SocketAddr, probe: &HttpProbe) -> http::Result<Request<Bytes>> {
     let host = probe.host.clone().unwrap_or_else(|| address.to_string());
     let mut request = Request::builder()
         .method(&*probe.method)
@@ -69,58 +64,27 @@ fn request(address: SocketAddr, probe: &HttpProbe) -> http::Result<Request<Full<
     (request.header(header::CONNECTION, "close")).body(probe.body.clone().into())
 }
 
-/// Holds the reply back until the request is on its way. A health script behind inetd answers
-/// without reading, and hyper takes bytes that come before its request for an error.
-struct RequestFirst<S> {
-    stream: Take<S>,
-    has_written: bool,
-}
-
-impl<S: Stream> AsyncRead for RequestFirst<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        match self.has_written {
-            true => Pin::new(&mut self.stream).poll_read(context, buffer),
-            // The same task writes, and wakes itself then.
-            false => Poll::Pending,
+fn encode(request: &Request<Bytes>) -> Vec<u8> {
+    let mut bytes = format!("{} {} HTTP/1.1\r\n", request.method(), request.uri()).into_bytes();
+    for (name, value) in request.headers() {
+        for part in [name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"] {
+            bytes.extend(part);
         }
     }
-}
-
-impl<S: Stream> AsyncWrite for RequestFirst<S> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let written = ready!(Pin::new(self.stream.get_mut()).poll_write(context, bytes));
-        self.has_written = true;
-        context.waker().wake_by_ref();
-        Poll::Ready(written)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(self.stream.get_mut()).poll_flush(context)
-    }
-
-    /// A probe's connection ends with a reset when it is dropped, which leaves no TIME_WAIT socket.
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
+    bytes.extend(b"\r\n");
+    bytes.extend(request.body());
+    bytes
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncWriteExt, duplex};
+    use tokio::io::duplex;
 
     use super::*;
 
     /// The request, and why the probe fails, against a server that has answered before it is asked.
     async fn against(reply: &[u8], probe: &HttpProbe) -> (String, Option<String>) {
-        let (client, mut server) = duplex(1 << 20);
+        let (client, mut server) = duplex(16 << 20);
         server.write_all(reply).await.unwrap();
         server.shutdown().await.unwrap();
         let outcome = check(client, ([192, 0, 2, 1], 80).into(), probe).await;
@@ -144,8 +108,45 @@ mod tests {
             failure(b"-ERR unknown command\r\n").await,
             "the reply is not HTTP"
         );
-        let endless = b"HTTP/1.1 100 Continue\r\n\r\n".repeat(1000);
-        assert_eq!(failure(&endless).await, "the reply's head is too long");
+        for reply in ["+OK", "HTTP/1.1 2000\n\n", "HTTP/1.1 200 OK\nno header\n\n"] {
+            assert_eq!(failure(reply.as_bytes()).await, "the reply is not HTTP");
+        }
+        let endless = b"HTTP/1.1 100 Continue\r\n\r\n".repeat(500_000);
+        assert_eq!(
+            failure(&endless).await,
+            "the reply's head is longer than 10 MiB"
+        );
+    }
+
+    #[tokio::test]
+    async fn whatever_passes_the_kubelet_passes() {
+        let ok = |headers: &str| format!("HTTP/1.1 200 OK\r\n{headers}\r\n");
+        let mut failures = Vec::new();
+        for (what, reply) in [
+            ("many headers", ok(&"set-cookie: a=b\r\n".repeat(50_000))),
+            (
+                "a long header",
+                ok(&format!("x: {}\r\n", "y".repeat(9 << 20))),
+            ),
+            ("a folded header", ok("x: a\r\n b\r\n \r\n\tc\r\n")),
+            ("spaces in a name", ok("x y : z\r\n")),
+            (
+                "spaces before the status",
+                "HTTP/1.1   200 OK\r\n\r\n".into(),
+            ),
+            (
+                "no phrase, and bare line ends",
+                "HTTP/1.0 200\nx: y\n\n".into(),
+            ),
+            (
+                "an odd version and phrase",
+                "HTTP/2.0 200 \u{1}\r\n\r\n".into(),
+            ),
+        ] {
+            let (_, failure) = against(reply.as_bytes(), &HttpProbe::default()).await;
+            failures.extend(failure.map(|failure| (what, failure)));
+        }
+        assert_eq!(failures, []);
     }
 
     #[tokio::test]

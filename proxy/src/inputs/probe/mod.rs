@@ -4,7 +4,9 @@ mod check;
 mod exchange;
 mod failure;
 mod grpc;
+mod head;
 mod http1;
+mod http2;
 mod limits;
 mod metrics;
 #[cfg(test)]
@@ -15,15 +17,24 @@ mod watch;
 use std::{collections::HashMap, sync::Arc};
 
 use prometheus_client::registry::Registry;
-use tokio::{sync::mpsc::UnboundedSender, task::AbortHandle};
+use tokio::{
+    runtime::{Builder, Runtime},
+    sync::mpsc::UnboundedSender,
+};
 use tracing::{Instrument, debug_span};
 
-use crate::model::{ProbeTarget, Verdict};
+use crate::{
+    model::{ProbeTarget, Verdict},
+    support::supervisor::Essential,
+};
 
 /// Runs one task per target, so that a backend that hangs delays only itself.
 pub struct Prober {
     shared: Arc<Shared>,
-    tasks: HashMap<ProbeTarget, AbortHandle>,
+    tasks: HashMap<ProbeTarget, Essential>,
+    /// Until the first probe, since most nodes have none.
+    wants_thread: bool,
+    thread: Option<Runtime>,
 }
 
 struct Shared {
@@ -43,7 +54,16 @@ impl Prober {
         Self {
             shared: Arc::new(shared),
             tasks: HashMap::new(),
+            wants_thread: false,
+            thread: None,
         }
+    }
+
+    /// Thousands of probes can keep a thread busy, and must not delay the caller's other tasks.
+    pub(crate) fn on_own_thread(results: UnboundedSender<(ProbeTarget, Verdict)>) -> Self {
+        let mut prober = Self::new(results);
+        prober.wants_thread = true;
+        prober
     }
 
     /// Adds the `portway_probe*` metrics to a registry that has no prefix of its own.
@@ -53,24 +73,34 @@ impl Prober {
 
     /// Probes at once, and that one result is the first verdict. Needs a Tokio runtime.
     pub fn start(&mut self, target: ProbeTarget) {
+        if std::mem::take(&mut self.wants_thread) {
+            let mut builder = Builder::new_multi_thread();
+            builder.worker_threads(1).thread_name("probes").enable_all();
+            match builder.build() {
+                Ok(runtime) => self.thread = Some(runtime),
+                Err(error) => tracing::warn!(%error, "probes get no thread of their own"),
+            }
+        }
+        let _entered = self.thread.as_ref().map(Runtime::enter);
         self.tasks.entry(target).or_insert_with_key(|target| {
             let (backend, kind) = (target.address, target.probe.kind.name());
             let span = debug_span!(parent: None, "probe", "{kind} {backend}");
             let task = watch::run(target.clone(), self.shared.clone());
-            tokio::spawn(task.instrument(span)).abort_handle()
+            Essential::spawn("a probe", task.instrument(span))
         });
     }
 
     /// A verdict that is already on its way may still arrive.
     pub fn stop(&mut self, target: &ProbeTarget) {
-        if let Some(task) = self.tasks.remove(target) {
-            task.abort();
-        }
+        self.tasks.remove(target);
     }
 }
 
 impl Drop for Prober {
     fn drop(&mut self) {
-        self.tasks.values().for_each(AbortHandle::abort);
+        // Dropping it would wait for its thread, which an async caller may not.
+        if let Some(runtime) = self.thread.take() {
+            runtime.shutdown_background();
+        }
     }
 }

@@ -2,7 +2,12 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use rustls::pki_types::PrivatePkcs8KeyDer;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::{
+    SignatureAlgorithm, SignatureScheme,
+    pki_types::PrivatePkcs8KeyDer,
+    sign::{CertifiedKey, Signer, SigningKey, SingleCertAndKey},
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpSocket, UdpSocket},
@@ -154,7 +159,7 @@ async fn http_judges_the_status() {
             ("", Some(Cause::Reply)),
             ("status=503", None),
             ("path=/hang timeout=50ms", Some(Cause::Timeout)),
-            ("path=/long", Some(Cause::Protocol)),
+            ("path=/long", None),
             ("method=other", Some(Cause::Protocol)),
         ] {
             let probe = format!("{kind} {options}");
@@ -209,6 +214,96 @@ async fn a_probe_that_times_out_closes_its_connection() {
         let closed = tokio::time::timeout(Duration::from_secs(20), closed).await;
         assert!(closed.is_ok(), "{kind}");
     }
+}
+
+#[tokio::test]
+async fn https_passes_a_server_that_speaks_only_http2() {
+    let (listener, address) = listen().await;
+    tokio::spawn(async move {
+        let answer = hyper::service::service_fn(|request: http::Request<_>| async move {
+            let status = if request.uri() == "https://db/a?b" {
+                200
+            } else {
+                404
+            };
+            http::Response::builder().status(status).body(String::new())
+        });
+        while let Ok((stream, _)) = listener.accept().await {
+            if let Ok(stream) = acceptor(b"h2").accept(stream).await {
+                let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+                tokio::spawn(server.serve_connection(TokioIo::new(stream), answer));
+            }
+        }
+    });
+    assert_eq!(cause(address, "https host=db path=/a?b").await, None);
+    assert_eq!(cause(address, "https").await, Some(Cause::Reply));
+}
+
+/// Signs only for a client that offers P-521. ring has no such keys, so the signature is made up.
+#[derive(Debug)]
+struct P521Key;
+
+impl SigningKey for P521Key {
+    fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
+        (offered.contains(&self.scheme())).then(|| Box::new(Self) as _)
+    }
+
+    fn algorithm(&self) -> SignatureAlgorithm {
+        SignatureAlgorithm::ECDSA
+    }
+}
+
+impl Signer for P521Key {
+    fn sign(&self, _: &[u8]) -> Result<Vec<u8>, rustls::Error> {
+        Ok(vec![0; 139])
+    }
+
+    fn scheme(&self) -> SignatureScheme {
+        SignatureScheme::ECDSA_NISTP521_SHA512
+    }
+}
+
+#[tokio::test]
+async fn https_passes_a_server_with_a_p521_certificate() {
+    let key = CertifiedKey::new(vec![vec![0].into()], Arc::new(P521Key));
+    let config = rustls::ServerConfig::builder_with_provider(tls::PROVIDER.clone())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
+    let (listener, address) = listen().await;
+    tokio::spawn(async move {
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+        let mut stream = acceptor.accept(listener.accept().await?.0).await?;
+        stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+        stream.read_to_end(&mut Vec::new()).await
+    });
+    assert_eq!(cause(address, "https").await, None);
+}
+
+#[tokio::test]
+async fn a_refused_handshake_names_what_probes_lack() {
+    // The alert `handshake_failure`, which a server with only CBC ciphers sends.
+    let server = serve(false, |_| "\x15\x03\x03\x00\x02\x02\x28".into()).await;
+    let failure = check::run(&target(server, "https timeout=30s")).await;
+    let reason = failure.unwrap_err().detail;
+    assert!(
+        reason.contains("CBC") && reason.contains("P-521"),
+        "{reason}"
+    );
+}
+
+#[tokio::test]
+async fn probes_take_no_turns_on_the_callers_thread() {
+    let (sender, mut results) = unbounded_channel();
+    let mut prober = Prober::on_own_thread(sender);
+    let (_listener, address) = listen().await;
+    prober.start(target(address, "tcp timeout=30s"));
+    // This test's runtime has one thread, which waits here without running any task.
+    let (relay, verdicts) = std::sync::mpsc::channel();
+    std::thread::spawn(move || relay.send(results.blocking_recv()));
+    let verdict = verdicts.recv_timeout(Duration::from_secs(20)).unwrap();
+    assert_eq!(verdict.unwrap().1, Verdict::Passing);
 }
 
 async fn next(results: &mut UnboundedReceiver<(ProbeTarget, Verdict)>) -> (ProbeTarget, Verdict) {

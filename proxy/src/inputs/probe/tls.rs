@@ -6,7 +6,8 @@ use std::{
 };
 
 use rustls::{
-    ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore,
+    SignatureScheme,
     client::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -26,6 +27,11 @@ use crate::model::Tls;
 )]
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(ring::default_provider()));
+
+pub const OTHER_PROTOCOL: &str = "the TLS server does not speak the probe's version of HTTP";
+/// A server does not say what it missed, so this lists what the kubelet's probes have and ours lack.
+const LACKING: &str = "probes cannot use CBC ciphers, P-521 key exchange, or a P-521 certificate under TLS 1.2 or verify=true; \
+    let the server use TLS 1.2 or 1.3 with AES-GCM or ChaCha20 and X25519, P-256 or P-384, or use a tcp probe";
 
 pub async fn handshake(
     stream: TcpStream,
@@ -50,9 +56,40 @@ pub async fn handshake(
         Some(name) => ServerName::try_from(name.clone()).map_err(local)?,
         None => address.into(),
     };
-    Ok(TlsConnector::from(Arc::new(config))
-        .connect(name, stream)
-        .await?)
+    let connected = TlsConnector::from(Arc::new(config)).connect(name, stream);
+    connected.await.map_err(|error| match Failure::from(error) {
+        // Some servers close without an alert when they share no cipher.
+        Failure {
+            cause: Cause::Closed,
+            detail,
+        } => Cause::Closed.because(format!(
+            "{detail} in the TLS handshake; if the server is healthy, note that {LACKING}"
+        )),
+        failure => failure,
+    })
+}
+
+pub fn describe(error: &Error) -> String {
+    use AlertDescription::{
+        CertificateRequired, HandshakeFailure, InsufficientSecurity, NoApplicationProtocol,
+        ProtocolVersion,
+    };
+    match error {
+        Error::InvalidCertificate(
+            CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+        ) => "verify=true cannot check the certificate's kind of signature, such as P-521 or SHA-1"
+            .into(),
+        Error::InvalidCertificate(_) => "the certificate is not valid for this probe".into(),
+        Error::AlertReceived(NoApplicationProtocol) => OTHER_PROTOCOL.into(),
+        Error::AlertReceived(CertificateRequired) => {
+            "the TLS server requires a client certificate; probe another port, or use a tcp probe"
+                .into()
+        }
+        Error::AlertReceived(HandshakeFailure | InsufficientSecurity | ProtocolVersion)
+        | Error::PeerIncompatible(_) => format!("the server refuses the TLS handshake: {LACKING}"),
+        _ => "the TLS handshake failed".into(),
+    }
 }
 
 fn local(error: impl ToString) -> Failure {
@@ -112,8 +149,11 @@ impl ServerCertVerifier for AnyServer {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        PROVIDER
+        let mut schemes = PROVIDER
             .signature_verification_algorithms
-            .supported_schemes()
+            .supported_schemes();
+        // ring cannot check it, and need not.
+        schemes.push(SignatureScheme::ECDSA_NISTP521_SHA512);
+        schemes
     }
 }

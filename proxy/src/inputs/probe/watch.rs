@@ -50,9 +50,7 @@ pub(super) async fn run(target: ProbeTarget, shared: Arc<Shared>) {
                         Verdict::Failing(failure.detail.into())
                     }
                 };
-                if shared.results.send((target.clone(), verdict)).is_err() {
-                    return;
-                }
+                let _ = shared.results.send((target.clone(), verdict));
             }
             _ => {}
         }
