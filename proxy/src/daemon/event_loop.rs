@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    net::IpAddr,
     time::{Duration, Instant},
 };
 
@@ -12,7 +11,7 @@ use tokio::sync::mpsc;
 use super::{engine::Engine, inputs::Inputs, pacing::ticker};
 use crate::{
     admin::Query,
-    model::{Name, ProbeTarget, Update, Verdict},
+    model::{Name, ProbeTarget, Resolution, Update, Verdict},
     node::{
         kernel::{Kernel, News, NodeAddresses},
         reconciler::SyncReport,
@@ -30,7 +29,7 @@ const UPDATES_PER_SYNC: usize = 4096;
 pub(super) enum Trigger {
     Update(Update),
     Verdict(ProbeTarget, Verdict),
-    Resolved(Name, Vec<IpAddr>),
+    Resolved(Name, Resolution),
     /// The API server's name has other addresses, or other software has appeared on the node.
     Node,
     /// The kernel is to be read again: this much of it, and whatever it has announced.
@@ -100,7 +99,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         match trigger {
             Trigger::Update(update) => self.apply(update),
             Trigger::Verdict(target, verdict) => self.catalog.set_verdict(target, verdict),
-            Trigger::Resolved(name, addresses) => self.catalog.set_resolved(name, addresses),
+            Trigger::Resolved(name, addresses) => self.catalog.set_resolution(name, addresses),
             Trigger::Node => {}
             Trigger::Resync(news) => self.resync(news, &mut report).await,
             Trigger::Tick(now) => self.periodic_resync(now, &mut report).await,
@@ -120,7 +119,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
             self.catalog.set_verdict(target, verdict);
         }
         while let Ok((name, addresses)) = inputs.names.try_recv() {
-            self.catalog.set_resolved(name, addresses);
+            self.catalog.set_resolution(name, addresses);
         }
         let api_servers = inputs.api_servers.borrow().clone();
         self.set_api_servers(&api_servers);

@@ -1,6 +1,6 @@
 //! Starts the tasks that tell the engine about the world.
 
-use std::{net::{IpAddr, SocketAddr}, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use tokio::sync::{mpsc, watch};
 use tracing::warn;
@@ -10,7 +10,7 @@ use crate::{
     cluster::{Api, Events},
     config::Config,
     inputs::{probe::Prober, resolver::Resolver, source::manifests},
-    model::{DataPath, KINDS, Name, ProbeTarget, Update, Verdict},
+    model::{DataPath, KINDS, Name, ProbeTarget, Resolution, Update, Verdict},
     monitoring::telemetry::Metrics,
     node::host::{firewall::accept::AcceptChain, localhost::Relays, neighbours::Neighbours},
     support::supervisor::Essential,
@@ -23,7 +23,7 @@ const API_ADDRESS_REFRESH: Duration = Duration::from_secs(60);
 pub(super) struct Inputs {
     pub updates: mpsc::Receiver<Update>,
     pub verdicts: mpsc::UnboundedReceiver<(ProbeTarget, Verdict)>,
-    pub names: mpsc::UnboundedReceiver<(Name, Vec<IpAddr>)>,
+    pub names: mpsc::UnboundedReceiver<(Name, Resolution)>,
     pub api_servers: watch::Receiver<Vec<SocketAddr>>,
     pub neighbours: watch::Receiver<Neighbours>,
 }
@@ -69,7 +69,7 @@ pub(super) async fn start(
     let handles = Handles {
         synced: SyncedSources::new(if api.is_some() { &KINDS } else { &[] }, has_manifests),
         events: Events::new(api.as_ref().map(Api::client), &config.policy.node_name),
-        resolver: Resolver::new(send_name),
+        resolver: Resolver::reporting(send_name),
         relays: Relays::new(),
         accept_chain: AcceptChain::start(config.sync_period),
         prober,

@@ -7,6 +7,7 @@ mod dns_names;
 mod host_names;
 mod lvscare;
 mod manifests;
+mod odd_servers;
 mod probes;
 mod redis;
 
@@ -21,6 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
         host_names::scenarios(),
         lvscare::scenarios(),
         manifests::scenarios(),
+        odd_servers::scenarios(),
         probes::scenarios(),
         redis::scenarios(),
     ];

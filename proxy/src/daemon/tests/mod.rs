@@ -111,7 +111,7 @@ impl Proxy {
             api: None,
             synced: SyncedSources::new(&[], true),
             prober: Prober::new(send_verdict),
-            resolver: Resolver::new(send_name),
+            resolver: Resolver::reporting(send_name),
             events: Events::new(None, "here"),
             relays: Relays::new(),
             accept_chain: AcceptChain::absent(),

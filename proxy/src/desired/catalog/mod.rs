@@ -19,8 +19,8 @@ pub use this_node::ThisNode;
 use self::index::{Index, Store};
 use crate::{
     model::{
-        EndpointSlice, Kind, Name, ObjectKey, Parity, Policy, ProbeTarget, Role, Service,
-        ServiceCidr, ServiceKey, Socket, Verdict,
+        EndpointSlice, Kind, Name, ObjectKey, Parity, Policy, ProbeTarget, Resolution, Role,
+        Service, ServiceCidr, ServiceKey, Socket, Verdict,
     },
     support::collections::{HashMap, HashSet},
 };
@@ -43,7 +43,7 @@ pub struct Catalog {
     nodes: nodes::Nodes,
     claims: claims::Claims,
     verdicts: HashMap<ProbeTarget, Verdict>,
-    resolved: HashMap<Name, Vec<IpAddr>>,
+    resolved: HashMap<Name, Resolution>,
     /// Backends at their `max-connections`.
     full: HashMap<ServiceKey, Vec<Socket>>,
     /// Services whose annotations changed after they were first seen.
@@ -150,13 +150,23 @@ impl Catalog {
 
     /// `None` until a look-up has succeeded.
     pub fn resolved(&self, name: &Name) -> Option<&[IpAddr]> {
-        self.resolved.get(name).map(Vec::as_slice)
+        let resolution = self.resolution(name)?;
+        (!resolution.known.is_empty()).then_some(&resolution.addresses)
+    }
+
+    /// `None` until a look-up has ended.
+    pub(crate) fn resolution(&self, name: &Name) -> Option<&Resolution> {
+        self.resolved.get(name)
     }
 
     pub fn set_resolved(&mut self, name: Name, addresses: Vec<IpAddr>) {
+        self.set_resolution(name, Resolution::complete(addresses));
+    }
+
+    pub(crate) fn set_resolution(&mut self, name: Name, resolution: Resolution) {
         let dependency = Dependency::HostName(name.clone());
         if self.dependents.is_wanted(&dependency) {
-            self.resolved.insert(name, addresses);
+            self.resolved.insert(name, resolution);
             self.changed.insert(dependency);
         }
     }

@@ -20,6 +20,7 @@ use std::{collections::HashSet, net::SocketAddr};
 
 pub(crate) use data_path::PathReason;
 pub(crate) use localhost::{LocalhostPort, localhost_ports};
+pub(crate) use static_backends::listed_backends;
 pub use types::*;
 
 use self::{candidates::Candidate, settings::EffectiveAnnotations};

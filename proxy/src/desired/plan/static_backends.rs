@@ -6,13 +6,27 @@ use std::{
 };
 
 use super::{
-    Planner, PortContext,
+    Planner, PortContext, PortPlan,
     candidates::{Candidate, CandidateOrigin},
+    settings::EffectiveAnnotations,
 };
 use crate::{
-    desired::catalog::Dependency,
-    model::{ClaimKind, Family, Host, ListedBackend, Reason},
+    desired::catalog::{Catalog, Dependency},
+    model::{ClaimKind, Family, Host, ListedBackend, Name, Reason, Resolution, ServiceKey},
 };
+
+/// What the `backends` annotation lists for a planned port.
+pub(crate) fn listed_backends<'a>(
+    catalog: &'a Catalog,
+    key: &ServiceKey,
+    planned: &PortPlan,
+) -> Option<&'a [ListedBackend]> {
+    let service = catalog.service(key)?;
+    let mut ports = service.ports.iter();
+    let port = ports.find(|port| (port.port, port.protocol) == (planned.port, planned.protocol))?;
+    let settings = EffectiveAnnotations::of(catalog, service);
+    Some(settings.find(|annotations| annotations.backends.get(port))?)
+}
 
 impl<'a> Planner<'a> {
     pub(super) fn static_candidates(&mut self, context: PortContext<'a>) -> Vec<Candidate<'a>> {
@@ -46,10 +60,11 @@ impl<'a> Planner<'a> {
         candidates
     }
 
-    /// Whether a host name of the port has had no answer yet.
+    /// Whether a host name of the port has had no answer yet in its family.
     pub(super) fn awaits_a_name(&self, context: PortContext<'a>) -> bool {
+        let answer = |name| self.catalog.resolution(name)?.of(context.family);
         (context.static_backends().iter())
-            .any(|backend| matches!(&backend.host, Host::Name(name) if self.catalog.resolved(name).is_none()))
+            .any(|backend| matches!(&backend.host, Host::Name(name) if answer(name).is_none()))
     }
 
     /// The allowed addresses of the port's family; `None` while a name has no answer.
@@ -65,12 +80,9 @@ impl<'a> Planner<'a> {
             }
             Host::Name(name) => {
                 self.depend(Dependency::HostName(name.clone()));
-                let ips = self
-                    .catalog
-                    .resolved(name)?
-                    .iter()
-                    .map(IpAddr::to_canonical);
-                (ips.collect(), format!(" (from {name})"))
+                let resolution = self.catalog.resolution(name)?;
+                self.check_resolution(context, name, resolution);
+                (resolution.of(context.family)?, format!(" (from {name})"))
             }
         };
         ips.retain(|ip| Family::of(*ip) == context.family);
@@ -107,15 +119,39 @@ impl<'a> Planner<'a> {
             .collect()
     }
 
+    /// Names no address, since nodes may have different ones and must agree on the Event.
+    fn check_resolution(&mut self, context: PortContext<'a>, name: &Name, resolution: &Resolution) {
+        let family = context.family;
+        let is_usable = |ip: &IpAddr| has_family(context, Family::of(ip.to_canonical()));
+        let problem = match resolution.failure(family) {
+            Some(failure) if resolution.failures.len() == Family::ALL.len() => {
+                format!("does not resolve, and keeps any addresses that it had: {failure}")
+            }
+            Some(failure) => format!(
+                "does not resolve for {family}, and keeps any such addresses that it had: {failure}"
+            ),
+            None if !resolution.addresses.iter().any(is_usable) => {
+                format!(
+                    "resolves to no {family} address; add such a record, or make the Service dual-stack"
+                )
+            }
+            None => return,
+        };
+        let message = format!("portway.dev/backends {name} {problem}");
+        self.warn(Reason::IneffectiveAnnotation, message);
+    }
+
     fn check_family(&mut self, context: PortContext<'a>, ip: IpAddr) {
         let family = Family::of(ip);
-        if !ClaimKind::addresses_of(context.service)
-            .any(|(frontend, _)| Family::of(frontend) == family)
-        {
+        if !has_family(context, family) {
             let message = format!(
                 "portway.dev/backends {ip} is skipped: the Service has no {family} address; make it dual-stack or add an {family} portway.dev/vip"
             );
             self.warn(Reason::IneffectiveAnnotation, message);
         }
     }
+}
+
+fn has_family(context: PortContext<'_>, family: Family) -> bool {
+    ClaimKind::addresses_of(context.service).any(|(frontend, _)| Family::of(frontend) == family)
 }

@@ -4,8 +4,11 @@ use std::collections::BTreeSet;
 
 use crate::{
     admin::inspect::{Selector, Target},
-    desired::{catalog::Catalog, plan::ServicePlan},
-    model::{ClaimKind, Family, Role, ServiceKey, Socket},
+    desired::{
+        catalog::{Catalog, Dependency},
+        plan::{PortPlan, ServicePlan, listed_backends},
+    },
+    model::{ClaimKind, Family, Host, Name, Role, ServiceKey, Socket},
 };
 
 const MAX_SUGGESTIONS: usize = 5;
@@ -28,6 +31,53 @@ pub(super) fn why_not_at(catalog: &Catalog, key: &ServiceKey, socket: Socket) ->
         "the address is another node's; ask there"
     };
     format!("{port} is its NodePort, but {why} (this node serves it on {here})")
+}
+
+/// For a port that has no backends at all.
+pub(super) fn why_no_backends(
+    catalog: &Catalog,
+    key: &ServiceKey,
+    plan: &ServicePlan,
+    port: &PortPlan,
+) -> String {
+    let family = port.family;
+    let listed = listed_backends(catalog, key, port).unwrap_or_default();
+    let mut names = BTreeSet::new();
+    for backend in listed {
+        if let Host::Name(name) = &backend.host {
+            names.insert(name);
+        }
+    }
+    // Other names in the plan are another port's, unless this one borrows its backends.
+    let own = catalog
+        .service(key)
+        .and_then(|service| service.annotations.as_ref());
+    let borrows = own.is_some_and(|annotations| !annotations.split.is_empty());
+    for dependency in plan.dependencies.iter().filter(|_| borrows) {
+        if let Dependency::HostName(name) = dependency {
+            names.insert(name);
+        }
+    }
+    let reasons = names
+        .into_iter()
+        .filter_map(|name| why_no_address(catalog, name, family));
+    let why = match Vec::from_iter(reasons).join("; ") {
+        reasons if !reasons.is_empty() => reasons,
+        _ if listed.is_empty() => "check the Service's selector and port names".into(),
+        _ => format!("portway.dev/backends gives no {family} address that is allowed"),
+    };
+    format!("no {family} backends; {why}")
+}
+
+fn why_no_address(catalog: &Catalog, name: &Name, family: Family) -> Option<String> {
+    let Some(resolution) = catalog.resolution(name) else {
+        return Some(format!("the name {name} has not been looked up"));
+    };
+    match (resolution.of(family), resolution.failure(family)) {
+        (Some(addresses), _) if !addresses.is_empty() => None,
+        (_, Some(failure)) => Some(format!("the name {name} does not resolve: {failure}")),
+        (_, None) => Some(format!("the name {name} has no {family} address")),
+    }
 }
 
 pub(super) fn why_nothing(

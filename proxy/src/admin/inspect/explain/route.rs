@@ -77,7 +77,8 @@ pub(super) fn routes(
             .filter(|frontend| is_asked(frontend.socket))
         {
             let client = Client::of(catalog, from, frontend);
-            let mut route = follow(catalog, (port, view), frontend, client);
+            let why_none = || super::miss::why_no_backends(catalog, key, plan, port);
+            let mut route = follow(catalog, (port, view), frontend, client, why_none);
             route.backends.extend(mismatched(catalog, key, port));
             let frontends = std::mem::take(&mut route.fronts);
             let mut earlier = routes[first..].iter_mut();
@@ -110,6 +111,7 @@ fn follow(
     (port, view): (&PortPlan, &PortView),
     frontend: &Frontend,
     client: Client,
+    why_no_backends: impl FnOnce() -> String,
 ) -> ClientRoute {
     let in_cluster =
         client.kind != ClientKind::Outside && port.has_backends(frontend.inside_policy);
@@ -133,11 +135,7 @@ fn follow(
         let reason = format!("{field} is Local, and this node has no usable backend");
         (Outcome::Dropped, Some(reason))
     } else if port.backends.is_empty() {
-        let reason = format!(
-            "no {} backends; check the Service's selector and port names",
-            port.family
-        );
-        (Outcome::Refused, Some(reason))
+        (Outcome::Refused, Some(why_no_backends()))
     } else {
         (Outcome::Refused, Some("every backend is out".into()))
     };

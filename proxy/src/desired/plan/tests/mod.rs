@@ -261,6 +261,40 @@ fn a_name_keeps_the_kernels_addresses_until_it_resolves_or_is_edited() {
 }
 
 #[test]
+fn a_name_is_judged_in_the_family_of_the_port() {
+    use crate::model::{Family, LookUpFailure::*, Resolution};
+    let mut catalog = catalog(policy(), "service web 10.96.0.1 | backends: db.test:81");
+    sync(&mut catalog);
+    let kernel = Kernel(vec!["20.0.0.1:81".parse().unwrap()]);
+    let (v4, v6) = (address("20.0.0.3"), "2001:db8::1".parse().unwrap());
+    let half = |address, failed| Resolution {
+        addresses: vec![address],
+        known: vec![Family::of(address)],
+        failures: vec![(failed, Server)],
+    };
+    let absent = Resolution {
+        failures: Family::ALL.map(|family| (family, NoAddress)).into(),
+        ..Resolution::default()
+    };
+    for (resolution, expected, warning) in [
+        (absent, "20.0.0.1:81=1", Some("db.test does not resolve,")),
+        (
+            half(v6, Family::V4),
+            "20.0.0.1:81=1",
+            Some("not resolve for IPv4"),
+        ),
+        (half(v4, Family::V6), "20.0.0.3:81=1", None),
+        (Resolution::complete(vec![v6]), "", Some("no IPv4 address")),
+    ] {
+        catalog.set_resolution("db.test".into(), resolution);
+        let plan = plan(&catalog, &key(&catalog, "web"), Some(&kernel));
+        assert_eq!(backends(&plan.ports[0]), expected);
+        let said = format!("{:?}", plan.warnings);
+        assert!(said.contains(warning.unwrap_or("[]")), "{said}");
+    }
+}
+
+#[test]
 fn a_change_marks_only_the_services_that_read_it() {
     let objects = "service plain 10.96.0.1; service canary 10.96.0.2 | split: plain=1, later=1;
         service holder None | vip: 30.0.0.1; service waiter None | vip: 30.0.0.1;
