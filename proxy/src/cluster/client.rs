@@ -9,13 +9,16 @@ use std::{
 };
 
 use anyhow::Context;
-use kube::{
-    Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::Client;
+use tokio::net::lookup_host;
 
-use super::Contacts;
+use super::{
+    Contacts, Holds, Rejection, connection::ApiConnection, credentials::CredentialSource,
+    transport::host_and_port,
+};
 use crate::support::timer;
+
+const OPTIONAL_LOOKUP: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Timeouts {
@@ -26,7 +29,10 @@ pub(crate) struct Timeouts {
     /// For more of a list.
     pub page: Duration,
     /// Between looks for a custom resource that is not served.
+    /// The first few are this far apart, and later ones further.
     pub poll: Duration,
+    /// How long a server that is starting may refuse what it will then allow.
+    pub starting: Duration,
 }
 
 impl Default for Timeouts {
@@ -36,6 +42,7 @@ impl Default for Timeouts {
             answer: Duration::from_secs(10),
             page: Duration::from_secs(60),
             poll: timer("API_POLL", Duration::from_secs(4)),
+            starting: timer("API_STARTING", Duration::from_secs(30)),
         }
     }
 }
@@ -45,7 +52,9 @@ pub struct Api {
     pub(crate) client: Client,
     pub(crate) server: (String, u16),
     pub(crate) contacts: Arc<Contacts>,
+    pub(crate) holds: Arc<Holds>,
     pub(crate) timeouts: Timeouts,
+    connection: Arc<ApiConnection>,
 }
 
 impl Api {
@@ -55,50 +64,24 @@ impl Api {
         kubeconfig: Option<&Path>,
         master: Option<&str>,
     ) -> anyhow::Result<Self> {
-        let master = master.map(server_url).transpose()?;
-        let mut config = match (kubeconfig, &master) {
-            (Some(path), _) => from_file(path)
-                .await
-                .with_context(|| format!("cannot use the kubeconfig {}", path.display()))?,
-            (None, Some(url)) => Config::incluster().unwrap_or_else(|error| {
-                tracing::warn!(
-                    "no --kubeconfig and not in a pod ({error}); connecting without credentials"
-                );
-                Config::new(url.clone())
-            }),
-            (None, None) => Config::incluster().context(
-                "not running in a pod; pass --kubeconfig, or --manifests to run without a cluster",
-            )?,
-        };
-        if let Some(url) = master {
-            config.cluster_url = url;
-        }
+        let source = CredentialSource::choose(kubeconfig.map(Path::to_owned), master)?;
+        let holds = Arc::<Holds>::default();
+        let connection = Arc::new(ApiConnection::open(source, holds.clone()).await?);
+        let settings = &connection.current().settings;
         // kubeadm copies HTTPS_PROXY into the service proxy's pod, where it is meant for other hosts.
-        if config.proxy_url.take().is_some() {
+        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+        if settings.proxy.is_none() && ["HTTPS_PROXY", "https_proxy"].into_iter().any(is_set) {
             tracing::info!(
-                "ignoring the configured HTTP proxy; the API server is reached directly"
+                "ignoring HTTPS_PROXY; to reach the API server through a proxy, set proxy-url in a kubeconfig"
             );
         }
-        // Retries are paced here; the client's own would multiply them.
-        config.default_retry = false;
-
-        let url = &config.cluster_url;
-        let host = url
-            .host()
-            .with_context(|| format!("the API server's address {url} has no host"))?;
-        let default_port = if url.scheme_str() == Some("http") {
-            80
-        } else {
-            443
-        };
         Ok(Self {
-            server: (
-                host.trim_matches(['[', ']']).to_owned(),
-                url.port_u16().unwrap_or(default_port),
-            ),
-            client: Client::try_from(config).context("cannot set up the API client")?,
+            server: host_and_port(&settings.server).context("the API server has no address")?,
+            client: connection.client(),
             contacts: Arc::default(),
+            holds,
             timeouts: Timeouts::default(),
+            connection,
         })
     }
 
@@ -109,6 +92,7 @@ impl Api {
         self
     }
 
+    /// It takes up renewed credentials by itself, and so does every clone of it.
     pub fn client(&self) -> Client {
         self.client.clone()
     }
@@ -118,11 +102,20 @@ impl Api {
         self.server.clone()
     }
 
-    /// The server's addresses, sorted.
+    /// The server's addresses, and those of the kubeconfig's `proxy-url`, sorted.
     pub async fn addresses(&self) -> std::io::Result<Vec<SocketAddr>> {
-        let found = tokio::net::lookup_host(&self.server).await?;
-        let canonical =
-            found.map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
+        let found: Vec<_> = match self.connection.current().settings.proxy_address() {
+            None => lookup_host(&self.server).await?.collect(),
+            Some(proxy) => {
+                // The server's name may be known only to the proxy.
+                let server = tokio::time::timeout(OPTIONAL_LOOKUP, lookup_host(&self.server)).await;
+                let server = server.into_iter().flatten().flatten();
+                lookup_host(proxy).await?.chain(server).collect()
+            }
+        };
+        let canonical = found
+            .iter()
+            .map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
         Ok(BTreeSet::from_iter(canonical).into_iter().collect())
     }
 
@@ -131,47 +124,9 @@ impl Api {
     pub fn last_contact(&self) -> Option<Instant> {
         self.contacts.oldest()
     }
-}
 
-async fn from_file(path: &Path) -> anyhow::Result<Config> {
-    let file = Kubeconfig::read_from(path)?;
-    Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
-}
-
-fn server_url(master: &str) -> anyhow::Result<http::Uri> {
-    let scheme = if master.contains("://") {
-        ""
-    } else {
-        "https://"
-    };
-    format!("{scheme}{}", master.trim())
-        .parse()
-        .with_context(|| {
-            format!("--master is {master:?}; expected a URL such as https://192.0.2.1:6443")
-        })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn configuring_names_the_server_or_the_fault() {
-        let api = Api::configure(None, Some("http://[::1]:8080"))
-            .await
-            .unwrap();
-        assert_eq!(api.server(), ("::1".to_owned(), 8080));
-        assert_eq!(
-            server_url("api.example:6443").unwrap(),
-            "https://api.example:6443/"
-        );
-        let missing = Api::configure(Some(Path::new("/no/such/kubeconfig")), None).await;
-        assert!(
-            missing
-                .err()
-                .unwrap()
-                .to_string()
-                .contains("/no/such/kubeconfig")
-        );
+    /// Why the server's latest answer was a 401 or a failure of TLS, if it was.
+    pub(crate) fn rejection(&self) -> Option<Rejection> {
+        self.connection.rejection()
     }
 }

@@ -15,6 +15,10 @@ const LONGEST: Duration = Duration::from_secs(15);
 /// refuses every watch would otherwise be listed in a tight loop.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(10);
 
+pub(super) fn backoff() -> Backoff {
+    Backoff::new(FIRST, timer("API_LONGEST_RETRY", LONGEST))
+}
+
 /// Exponential backoff with jitter, so that a cluster's nodes do not come back in step.
 pub struct Retry {
     backoff: Backoff,
@@ -27,7 +31,7 @@ impl Default for Retry {
     fn default() -> Self {
         let burst = NonZeroU32::MIN.saturating_add(4);
         Self {
-            backoff: Backoff::new(FIRST, timer("API_LONGEST_RETRY", LONGEST)),
+            backoff: backoff(),
             resumed: Instant::now(),
             limiter: RateLimiter::direct(Quota::per_second(NonZeroU32::MIN).allow_burst(burst)),
         }

@@ -108,10 +108,16 @@ async fn connect(config: &Config) -> Result<(Client, Finding), Finding> {
     let server = format!("{host} port {port}");
     match with_timeout(client.apiserver_version()).await {
         Ok(info) => Ok((client, judge_version(&server, &info.git_version))),
-        Err(error) => Err(API.fail(
-            format!("cannot use {server}: {error:#}"),
-            "check the address and the credentials; --master must not be a ClusterIP, which needs a running proxy",
-        )),
+        Err(error) => Err(match api.rejection() {
+            Some(rejection) => API.fail(
+                format!("cannot use {server}: {}", rejection.cause),
+                rejection.remedy,
+            ),
+            None => API.fail(
+                format!("cannot use {server}: {error:#}"),
+                "check the address and the credentials; --master must not be a ClusterIP, which needs a running proxy",
+            ),
+        }),
     }
 }
 

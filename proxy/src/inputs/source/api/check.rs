@@ -21,6 +21,9 @@ impl Api {
             else {
                 continue;
             };
+            if let Some(rejection) = self.rejection() {
+                bail!("cannot use {server}: {rejection}");
+            }
             if let kube::Error::Api(status) = &error
                 && let Some(refusal) = Refusal::of(Some(status.code))
             {

@@ -1,5 +1,7 @@
 //! Kinds that a cluster may lack or forbid, and that may come and go while we run.
 
+use std::time::Instant;
+
 use futures::StreamExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
@@ -12,10 +14,16 @@ use super::{
     list::Listing,
     watch::{Refusal, Watch, describe, explain, status_code},
 };
-use crate::{inputs::source::wire::Wire, support::jittered};
+use crate::{
+    inputs::source::wire::Wire,
+    support::{Backoff, jittered},
+};
 
 /// Built-in kinds come with an upgrade, so they are looked for this many times less often.
 const BUILT_IN_POLL_FACTOR: u32 = 60;
+
+/// Every node looks, so looks that find nothing grow this many times further apart: to 5 minutes.
+const LONGEST_POLL_FACTOR: u32 = 75;
 
 pub const IMPORT_CRD: &str = "serviceimports.multicluster.x-k8s.io";
 
@@ -62,23 +70,25 @@ const fn versions(
 pub async fn run<W: Wire>(mut watch: Watch, kind: Optional) {
     let [preferred, _] = kind.versions;
     let plural = preferred.plural;
-    let poll = watch.timeouts.poll * kind.crd.map_or(BUILT_IN_POLL_FACTOR, |_| 1);
+    let first = watch.timeouts.poll * kind.crd.map_or(BUILT_IN_POLL_FACTOR, |_| 1);
+    let longest = watch.timeouts.poll * LONGEST_POLL_FACTOR;
+    let mut polls = Backoff::new(first, longest);
     // The refusal for which an empty list has been sent.
     let mut announced = None;
-    let mut watchable_crd = kind.crd;
+    let mut may_watch_crd = true;
     loop {
         let refusal = match look(&watch, kind, announced).await {
             Ok(Ok(location)) => {
                 tracing::info!("watching {plural} at {}", location.version);
                 announced = None;
-                watch.follow::<W>(location).await;
-                watch.retry.wait().await;
+                watch.follow::<W>(location, true).await;
+                watch.pause(preferred).await;
                 continue;
             }
             Ok(Err(refusal)) => refusal,
             Err(cause) => {
                 tracing::debug!("cannot tell whether {plural} are served: {cause}");
-                watch.retry.wait().await;
+                watch.pause(preferred).await;
                 continue;
             }
         };
@@ -92,13 +102,20 @@ pub async fn run<W: Wire>(mut watch: Watch, kind: Optional) {
                 }
             }
             watch.replace(Listing::default()).await;
+            polls.reset();
+            may_watch_crd = true;
         }
-        if let Some(crd) = watchable_crd.filter(|_| refusal == Refusal::NotServed)
-            && !wait_for_crd(&watch, crd).await
-        {
-            watchable_crd = None;
+        // The right to watch it may have been granted since.
+        may_watch_crd |= polls.peek() == longest;
+        if let Some(crd) = (kind.crd).filter(|_| may_watch_crd && refusal == Refusal::NotServed) {
+            let began = Instant::now();
+            let news = wait_for_crd(&watch, crd).await;
+            may_watch_crd = news != CrdNews::Forbidden;
+            if news == CrdNews::Changed || began.elapsed() > polls.peek() {
+                polls.reset();
+            }
         }
-        tokio::time::sleep(jittered(poll)).await;
+        tokio::time::sleep(jittered(polls.advance())).await;
     }
 }
 
@@ -147,9 +164,17 @@ async fn ask(watch: &Watch, location: Location) -> Result<Option<Refusal>, Strin
     }
 }
 
+#[derive(PartialEq)]
+enum CrdNews {
+    Changed,
+    Forbidden,
+    /// The watch failed, or the CRD was there already and serves no version that we know.
+    Nothing,
+}
+
 /// Most clusters never get the CRD, and one idle watch costs them less than every node polling.
-/// Returns once it is worth looking again, with whether we are allowed to wait this way.
-async fn wait_for_crd(watch: &Watch, name: &str) -> bool {
+/// Returns once it is worth looking again.
+async fn wait_for_crd(watch: &Watch, name: &str) -> CrdNews {
     let api = kube::Api::<PartialObjectMeta<CustomResourceDefinition>>::all(watch.client.clone());
     let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
     let mut events = watcher::watcher(api, config).boxed();
@@ -166,8 +191,9 @@ async fn wait_for_crd(watch: &Watch, name: &str) -> bool {
         match event {
             Some(Ok(Event::Init)) => {}
             Some(Ok(Event::InitDone)) => synced = true,
-            Some(Err(error)) => return synced || status_code(&error) != Some(403),
-            Some(Ok(_)) | None => return true,
+            Some(Ok(Event::Apply(_) | Event::Delete(_))) => return CrdNews::Changed,
+            Some(Err(error)) if status_code(&error) == Some(403) => return CrdNews::Forbidden,
+            Some(Ok(Event::InitApply(_)) | Err(_)) | None => return CrdNews::Nothing,
         }
     }
 }

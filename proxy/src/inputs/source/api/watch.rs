@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Instant};
 use futures::StreamExt;
 use kube::{
     Client,
+    core::Status,
     runtime::watcher::{self, Error, Event},
 };
 use tokio::sync::mpsc::Sender;
@@ -14,7 +15,7 @@ use super::{
     list::{Collector, Listing},
 };
 use crate::{
-    cluster::{Api, Contacts, Retry, Timeouts},
+    cluster::{Api, Contacts, Holds, Retry, Timeouts},
     inputs::source::wire::{Decoded, Wire},
     model::{Collection, Kind, ObjectKey, Update},
 };
@@ -22,11 +23,12 @@ use crate::{
 pub struct Watch {
     pub client: Client,
     pub timeouts: Timeouts,
-    pub retry: Retry,
+    retry: Retry,
     kind: Kind,
     /// A list has been whole.
     synced: bool,
     contacts: Arc<Contacts>,
+    holds: Arc<Holds>,
     updates: Sender<Update>,
 }
 
@@ -56,21 +58,19 @@ impl Watch {
             kind,
             synced: false,
             contacts: api.contacts.clone(),
+            holds: api.holds.clone(),
             updates,
         }
     }
 
     /// For the kinds that every cluster has, where a refusal is an outage like any other.
     pub async fn run<W: Wire>(mut self, location: Location) {
-        loop {
-            let refusal = self.follow::<W>(location).await;
-            tracing::error!("{}", explain(refusal, location));
-            self.retry.wait().await;
-        }
+        self.follow::<W>(location, false).await;
     }
 
-    /// Lists and watches through outages, until the server refuses.
-    pub async fn follow<W: Wire>(&mut self, location: Location) -> Refusal {
+    /// Lists and watches through outages. It returns only when an `optional` kind is refused.
+    pub async fn follow<W: Wire>(&mut self, location: Location, optional: bool) {
+        let plural = location.plural;
         let lists = Collector::default();
         let client = lists.client::<W>(self.client.clone(), self.timeouts.page);
         let api = kube::Api::<Item<W>>::all_with(client, &location);
@@ -86,11 +86,18 @@ impl Watch {
             false => watcher::watcher(api.clone(), cached).boxed(),
         };
         let mut failing = false;
+        // A server that is starting refuses everything until it has loaded its RBAC rules. So after
+        // an outage or a working watch, a refusal has to last before it is blamed on them.
+        let mut believed_from = Some(Instant::now());
         loop {
+            let asked = Instant::now();
             let error = match events.next().await {
                 Some(Ok(event)) => {
                     if !matches!(event, Event::Init) && std::mem::take(&mut failing) {
-                        tracing::info!("receiving {} again", location.plural);
+                        tracing::info!("receiving {plural} again");
+                    }
+                    if matches!(event, Event::Apply(_) | Event::Delete(_)) {
+                        believed_from = None;
                     }
                     self.synced |= matches!(event, Event::InitDone);
                     self.handle(event, &lists).await;
@@ -101,27 +108,48 @@ impl Watch {
                 None => Error::NoResourceVersion,
             };
             let code = status_code(&error);
-            if let Some(refusal) = Refusal::of(code) {
-                return refusal;
+            let refusal = Refusal::of(code);
+            if refusal.is_none() || self.contacts.last(self.kind) > Some(asked) {
+                believed_from = None;
             }
-            if code == Some(410) {
-                tracing::info!(
-                    "the watch of {} has expired; listing them again",
-                    location.plural
-                );
-            } else {
-                tracing::warn!(
-                    "cannot watch {}; keeping the last known state: {}",
-                    location.plural,
+            let mut list_again = needs_new_list(&error);
+            match refusal {
+                Some(_) if optional => return,
+                Some(refusal) => {
+                    let now = Instant::now();
+                    if *believed_from.get_or_insert(now + self.timeouts.starting) <= now {
+                        tracing::error!("{}", explain(refusal, location));
+                        // Lists may be allowed where watches are not.
+                        list_again = self.synced;
+                    } else {
+                        tracing::info!("no {plural} for now; the API server may be starting");
+                    }
+                }
+                None if code == Some(410) => {
+                    tracing::info!("the watch of {plural} has expired; listing them again");
+                }
+                None => tracing::warn!(
+                    "cannot watch {plural}; keeping the last known state: {}",
                     describe(&error)
-                );
-                failing = true;
+                ),
             }
-            if needs_new_list(&error) {
+            failing |= code != Some(410);
+            if list_again {
                 events = start();
             }
-            self.retry.wait().await;
+            // An error inside a watch has no header to say this in.
+            if let Some(details) = status(&error).and_then(|status| status.details.as_ref()) {
+                self.holds.hold(plural, details.retry_after_seconds.into());
+            }
+            self.pause(location).await;
         }
+    }
+
+    /// Waits after a failure. The client would keep to a `Retry-After` by itself, but the next
+    /// request would meanwhile count as unanswered.
+    pub async fn pause(&mut self, location: Location) {
+        self.retry.wait().await;
+        self.holds.wait(location.plural).await;
     }
 
     async fn handle<W>(&self, event: Event<Item<W>>, lists: &Collector) {
@@ -188,10 +216,14 @@ impl Watch {
 }
 
 pub fn status_code(error: &Error) -> Option<u16> {
+    status(error).map(|status| status.code)
+}
+
+fn status(error: &Error) -> Option<&Status> {
     match error {
         Error::InitialListFailed(kube::Error::Api(status))
         | Error::WatchStartFailed(kube::Error::Api(status))
-        | Error::WatchError(status) => Some(status.code),
+        | Error::WatchError(status) => Some(status),
         _ => None,
     }
 }

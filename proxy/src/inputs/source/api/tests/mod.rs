@@ -1,3 +1,5 @@
+mod pace;
+
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -9,7 +11,7 @@ use super::{
 };
 use crate::cluster::{
     Timeouts,
-    mock::{MockServer, WatchStream, status, within},
+    mock::{MockServer, WatchStream, status, until, within},
 };
 
 const CACHED_LIST: &str = "resourceVersion=0";
@@ -72,7 +74,7 @@ async fn an_interrupted_list_is_never_sent() {
     let (mut server, mut updates) = watching(Kind::Service, |_| {}).await;
     server.expect(CACHED_LIST).await.list(&[], "");
     assert_eq!(updates.next().await, "replace []");
-    server.expect(WATCH).await.fail(403);
+    server.expect(WATCH).await.fail(410);
     let first_page = server.expect(CONSISTENT_LIST).await;
     first_page.list(&[object("gone")], "more");
     server.expect("continue=more").await.fail(410);
@@ -131,9 +133,8 @@ async fn an_outage_resumes_without_listing_and_ages_the_data() {
     let accepted = server.expect("resourceVersion=8").await;
     assert_eq!(server.api.last_contact(), Some(before));
     // A watch with no event in it is contact too.
-    drop(accepted.open(200));
-    server.expect(WATCH).await;
-    assert!(server.api.last_contact() > Some(before));
+    let _quiet = accepted.open(200);
+    until(|| server.api.last_contact() > Some(before)).await;
 }
 
 #[tokio::test]
