@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     num::NonZeroU32,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use governor::{Quota, RateLimiter};
@@ -16,7 +16,7 @@ use kube::api::{ObjectMeta, PostParams};
 use tokio::sync::mpsc;
 
 use crate::{
-    cluster::Retry,
+    cluster::{Retry, Timeouts},
     model::{Name, Origin, Service, ServiceKey, Warning},
     support::supervisor::Essential,
 };
@@ -143,7 +143,7 @@ async fn publish(
 ) {
     let limiter = RateLimiter::direct(Quota::per_second(PER_SECOND).allow_burst(BURST));
     let mut retry = Retry::default();
-    let mut last = None;
+    let (mut last, mut outage) = (None, None);
     while woken.recv().await.is_some() {
         // The jitter spreads a cluster's nodes, which all see the same warning at once.
         tokio::time::sleep(SETTLE.mul_f64(1.0 + fastrand::f64())).await;
@@ -159,7 +159,7 @@ async fn publish(
             let Some((entry, event)) = next else {
                 break;
             };
-            if create(&client, &entry.0, &event).await {
+            if create(&client, &entry.0, &event, &mut outage).await {
                 let mut state = lock(&state);
                 // The object may have been made anew meanwhile, and that one needs its own Event.
                 let uid = state.current.get(&entry.0).map(|reported| &*reported.uid);
@@ -174,13 +174,21 @@ async fn publish(
     }
 }
 
-/// False if it is worth trying again.
-async fn create(client: &kube::Client, key: &ServiceKey, event: &Event) -> bool {
+/// False if it is worth trying again. `outage` is when the server last failed to answer.
+async fn create(
+    client: &kube::Client,
+    key: &ServiceKey,
+    event: &Event,
+    outage: &mut Option<Instant>,
+) -> bool {
+    let may_be_starting = outage.is_some_and(|at| at.elapsed() < Timeouts::default().starting);
     let api = kube::Api::<Event>::namespaced(client.clone(), &key.namespace);
     match tokio::time::timeout(ANSWER, api.create(&PostParams::default(), event)).await {
         Ok(Ok(_)) => true,
         // Another node was first.
         Ok(Err(kube::Error::Api(status))) if status.code == 409 => true,
+        // It refuses everything until it has loaded its RBAC rules.
+        Ok(Err(kube::Error::Api(status))) if status.code == 403 && may_be_starting => false,
         Ok(Err(kube::Error::Api(status))) if matches!(status.code, 400 | 403 | 404 | 422) => {
             tracing::warn!(
                 "the API server refused an Event about {key}: {}",
@@ -190,6 +198,7 @@ async fn create(client: &kube::Client, key: &ServiceKey, event: &Event) -> bool 
         }
         failure => {
             tracing::debug!("will retry an Event about {key}: {failure:?}");
+            *outage = Some(Instant::now());
             false
         }
     }
@@ -297,7 +306,7 @@ mod tests {
         events.forget(&gone.key);
         events.report(&web, &warnings("a b brief"));
         events.report(&web, &warnings("a b"));
-        for (message, code) in [("a", 503), ("b", 409), ("a", 409)] {
+        for (message, code) in [("a", 503), ("b", 409), ("a", 403), ("a", 409)] {
             assert_eq!(answer(&mut server, code).await.1, message);
         }
         events.report(&web, &warnings("a b c"));
