@@ -10,7 +10,7 @@ use std::process::Command;
 use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, Issuer, KeyPair};
 use serde_json::{Value, json};
 
 use super::Api;
@@ -22,6 +22,7 @@ pub const ADMIN_TOKEN: &str = "lab-administrator";
 
 const FIRST_PORT: u16 = 6443;
 const AUTHORITY: &str = "ca.crt";
+const CLIENT_AUTHORITY_KEY: &str = "clients.key";
 
 pub fn etcd_prefix(worker: u16) -> String {
     format!("/worker{worker}")
@@ -50,7 +51,7 @@ impl ControlPlane {
                 "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --etcd-prefix={prefix} \
                  --bind-address=127.0.0.1 --secure-port={} --advertise-address={} --endpoint-reconciler-type=none \
                  --tls-cert-file=/run/server.crt --tls-private-key-file=/run/server.key \
-                 --token-auth-file=/run/tokens.csv --authorization-mode=RBAC \
+                 --token-auth-file=/run/tokens.csv --client-ca-file=/run/clients.crt --authorization-mode=RBAC \
                  --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=/run/accounts.pub \
                  --service-account-signing-key-file=/run/accounts.key --service-cluster-ip-range={SERVICE_CIDR} \
                  --disable-admission-plugins=ServiceAccount --enable-priority-and-fairness=false --allow-privileged",
@@ -126,13 +127,31 @@ fn spawn(directory: &Path, name: &str, command_line: &str) -> Result<Process> {
     )
 }
 
-fn write_credentials(directory: &Path) -> Result<()> {
+/// Signs client certificates that the API servers take.
+pub fn client_authority(api: &Api) -> Result<Issuer<'static, KeyPair>> {
+    let key = fs::read_to_string(api.authority.with_file_name(CLIENT_AUTHORITY_KEY))?;
+    Ok(Issuer::new(
+        authority("lab clients"),
+        KeyPair::from_pem(&key)?,
+    ))
+}
+
+pub fn authority(name: &str) -> CertificateParams {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(DnType::CommonName, name);
     authority
-        .distinguished_name
-        .push(DnType::CommonName, "lab authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+}
+
+fn write_credentials(directory: &Path) -> Result<()> {
+    let key = KeyPair::generate()?;
+    fs::write(directory.join(CLIENT_AUTHORITY_KEY), key.serialize_pem())?;
+    fs::write(
+        "/run/clients.crt",
+        authority("lab clients").self_signed(&key)?.pem(),
+    )?;
+
+    let authority = CertifiedIssuer::self_signed(authority("lab authority"), KeyPair::generate()?)?;
     fs::write(directory.join(AUTHORITY), authority.pem())?;
 
     let addresses = [api_ips().v4, SERVICE_CIDR.nth(1).v4].map(|ip| ip.to_string());

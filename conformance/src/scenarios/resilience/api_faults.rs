@@ -18,7 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
     .into()
 }
 
-/// A watch is renewed every 30 s, and a token file read again every 60 s.
+/// A silent watch is given up after 35 s, and an unanswered one after 10 s more.
 const LONGEST_TIMER: Duration = Duration::from_secs(75);
 
 fn a_frozen_server_is_noticed_and_a_new_token_is_read(t: &Case) -> Result<()> {
@@ -149,7 +149,7 @@ fn an_expired_watch_a_broken_list_and_a_garbled_object_stop_nothing(t: &Case) ->
 }
 
 /// A ServiceAccount of `kube-system` that may watch only these.
-fn account(t: &Case, name: &str, resources: &[&str]) -> Result<Value> {
+pub(super) fn account(t: &Case, name: &str, resources: &[&str]) -> Result<Value> {
     let rbac = |kind| json!({ "apiVersion": "rbac.authorization.k8s.io/v1", "kind": kind, "metadata": { "name": name } });
     let (mut role, mut binding) = (rbac("ClusterRole"), rbac("ClusterRoleBinding"));
     role["rules"] =

@@ -1,6 +1,7 @@
 //! Restarts, upgrades, faults and damage to what the proxy wrote.
 
 mod api_faults;
+mod credentials;
 mod faults;
 mod process;
 mod repair;
@@ -12,6 +13,7 @@ use super::Scenario;
 pub fn scenarios() -> Vec<Scenario> {
     let files = [
         api_faults::scenarios(),
+        credentials::scenarios(),
         faults::scenarios(),
         process::scenarios(),
         repair::scenarios(),
