@@ -7,7 +7,7 @@ use tokio::{sync::watch, time::sleep};
 use self::Sign::{Chain, DropsInput, Link, Table};
 use super::{
     Sysctls,
-    firewall::{FirewallChain, NameLookup, read_legacy},
+    firewall::{NameLookup, list_legacy},
     ports,
 };
 use crate::support::supervisor::Essential;
@@ -98,11 +98,11 @@ impl Neighbours {
     }
 
     async fn with_signs(self, node_ports: &RangeInclusive<u16>, reads_legacy: bool) -> Self {
-        let mut legacy = Vec::new();
+        let mut legacy = String::new();
         if reads_legacy {
             for (family, program) in [("ip", "iptables-legacy"), ("ip6", "ip6tables-legacy")] {
                 // `portway doctor` reports a table that cannot be read.
-                legacy.extend(read_legacy(family, program).await.unwrap_or_default());
+                legacy += &list_legacy(family, program).await.unwrap_or_default();
             }
         }
         let names = NameLookup::open();
@@ -117,25 +117,23 @@ impl Neighbours {
 }
 
 impl Sign {
-    fn shows(&self, names: &NameLookup, legacy: &[FirewallChain]) -> bool {
+    fn shows(&self, names: &NameLookup, legacy: &str) -> bool {
+        let has_legacy = |wanted: &str| legacy.lines().any(|line| line == wanted);
         match *self {
             // Asking for a missing link by ioctl would have the kernel run modprobe.
             Link(name) => Path::new("/proc/sys/net/ipv4/conf").join(name).exists(),
             Table(family, name) => names.has_table(family, name),
             Chain(name) => {
-                let mut rules = legacy.iter().flat_map(|chain| &chain.rules);
                 ["ip", "ip6"]
                     .iter()
                     .any(|family| names.has_chain(family, "filter", name))
-                    || rules.any(|rule| rule.rsplit(' ').next() == Some(name))
+                    || has_legacy(&format!("-N {name}"))
             }
             DropsInput => {
                 [("ip", "INPUT"), ("ip6", "INPUT"), ("inet", "input")]
                     .iter()
                     .any(|(family, chain)| names.drops_by_default(family, "filter", chain))
-                    || legacy
-                        .iter()
-                        .any(|chain| chain.is_input && chain.drops_by_default)
+                    || has_legacy("-P INPUT DROP")
             }
         }
     }

@@ -121,16 +121,23 @@ pub(super) fn has_legacy_filter(family: &str) -> bool {
     tables.is_ok_and(|tables| tables.lines().any(|table| table == "filter"))
 }
 
-/// The chains of legacy iptables, which netlink does not show, with their rules.
+/// The filter table of legacy iptables, which netlink does not show, as `-S` prints it.
+pub(crate) async fn list_legacy(family: &str, program: &str) -> io::Result<String> {
+    match has_legacy_filter(family) {
+        true => output_of(program, &["-w", "-S"]).await,
+        false => Ok(String::new()),
+    }
+}
+
+/// Its chains, with their rules.
 pub(crate) async fn read_legacy(
     family: &'static str,
     program: &'static str,
 ) -> io::Result<Vec<FirewallChain>> {
-    if !has_legacy_filter(family) {
-        return Ok(Vec::new());
-    }
-    let listing = output_of(program, &["-w", "-S"]).await?;
-    Ok(parse_legacy(family, program, &listing))
+    Ok(match &*list_legacy(family, program).await? {
+        "" => Vec::new(),
+        listing => parse_legacy(family, program, listing),
+    })
 }
 
 pub(crate) fn parse_legacy(

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 #[cfg(test)]
 pub(crate) use self::chains::parse_legacy;
 pub(crate) use self::{
-    chains::{FirewallChain, read_legacy, read_nftables},
+    chains::{FirewallChain, list_legacy, read_legacy, read_nftables},
     lookup::NameLookup,
 };
 use crate::model::DataPath;
