@@ -109,7 +109,12 @@ impl<'a> RoundTrip<'a> {
             !self.kube_proxy_state()?.is_empty(),
             "kube-proxy's state is not recognised"
         );
-        let flows = open(&clients, &frontends)?;
+        // On the node's own address nftables serves, so kube-proxy's virtual server could only drain.
+        let lasting = match self.kube_proxy.uses_ipvs() && self.portway.uses_ipvs() {
+            true => web.every_frontend(80),
+            false => frontends.clone(),
+        };
+        let flows = open(&clients, &lasting)?;
         let loads = load(&clients, &frontends)?;
         let portway = t.proxy(A).kind(self.portway).start()?;
         portway.logs(&["kube-proxy (", " mode) is still running"])?;
