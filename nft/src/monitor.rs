@@ -62,10 +62,10 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub(crate) fn open(table: &str, own_port: u32, children: Children) -> io::Result<Self> {
+    pub(crate) fn open(table: &str, own_ports: &[u32], children: Children) -> io::Result<Self> {
         let mut socket = TokioSocket::new(NETLINK_NETFILTER)?;
         socket.socket_mut().bind_auto()?;
-        ignore_sender(socket.socket_ref(), own_port)?;
+        ignore_senders(socket.socket_ref(), own_ports)?;
         setsockopt(socket.socket_ref(), sockopt::RcvBufForce, &RECEIVE_BUFFER)
             .or_else(|_| setsockopt(socket.socket_ref(), sockopt::RcvBuf, &RECEIVE_BUFFER))?;
         (socket.socket_ref()).add_membership(libc::NFNLGRP_NFTABLES as u32)?;
@@ -127,16 +127,24 @@ fn has_foreign_change(datagram: &[u8], table: &str, children: &Children) -> bool
 /// Makes the kernel discard, before they fill a netlink socket, the notifications that requests
 /// from another netlink port cause. Otherwise our own large writes would overflow it.
 pub fn ignore_sender(socket: &impl AsFd, port: u32) -> io::Result<()> {
+    ignore_senders(socket, &[port])
+}
+
+fn ignore_senders(socket: &impl AsFd, ports: &[u32]) -> io::Result<()> {
     const PORT_OFFSET: u32 = 12;
     let instruction =
         |code: u32, skip_if_not, value| SockFilter::new(code as u16, 0, skip_if_not, value);
-    SockRef::from(socket).attach_filter(&[
-        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, PORT_OFFSET),
+    let load = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
+    let mut filter = vec![instruction(load, 0, PORT_OFFSET)];
+    for port in ports {
         // The filter loads big-endian; the header is in host order.
-        instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, port.to_be()),
-        instruction(libc::BPF_RET | libc::BPF_K, 0, 0),
-        instruction(libc::BPF_RET | libc::BPF_K, 0, u32::MAX),
-    ])
+        filter.extend([
+            instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, port.to_be()),
+            instruction(libc::BPF_RET | libc::BPF_K, 0, 0),
+        ]);
+    }
+    filter.push(instruction(libc::BPF_RET | libc::BPF_K, 0, u32::MAX));
+    SockRef::from(socket).attach_filter(&filter)
 }
 
 #[cfg(test)]

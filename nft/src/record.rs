@@ -15,6 +15,7 @@ const FIRST_REGISTER: u32 = 8;
 const CT_PORT: u32 = 12;
 const CT_IPV4: u32 = 20;
 const CT_IPV6: u32 = 22;
+const DYNSET_DELETE: u32 = 2;
 
 /// `update @map { ct original daddr . meta l4proto . ct original proto-dst . saddr : daddr . th dport }`
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +24,7 @@ pub struct Record {
     pub map: Cow<'static, str>,
     /// Whether its addresses are IPv6.
     pub ipv6: bool,
-    /// How long an element lasts after its last update.
+    /// How long an element lasts after its last update. With 0, the rule deletes it.
     pub seconds: u32,
 }
 
@@ -80,10 +81,16 @@ impl Record {
             &|_| {},
         );
         expression("payload", &payload(value + words, transport, 2, 2), &|_| {});
-        let update = [(3, libc::NFT_DYNSET_OP_UPDATE as u32), (4, key), (5, value)];
-        expression("dynset", &update, &|writer| {
+        let operation = match self.seconds {
+            0 => DYNSET_DELETE,
+            _ => libc::NFT_DYNSET_OP_UPDATE as u32,
+        };
+        let operands = [(3, operation), (4, key), (5, value)];
+        expression("dynset", &operands, &|writer| {
             writer.string(1, &self.map);
-            writer.attribute(6, &(u64::from(self.seconds) * 1000).to_be_bytes());
+            if self.seconds > 0 {
+                writer.attribute(6, &(u64::from(self.seconds) * 1000).to_be_bytes());
+            }
         });
     }
 }

@@ -145,14 +145,18 @@ pub(crate) fn json(table: &str, sets: &[&Set], chains: &[&Chain]) -> Nftables<'s
     }));
     let mut rules = Vec::new();
     for chain in chains {
-        let Rules::Typed(typed) = &chain.rules else {
-            continue;
-        };
         let named = schema::Chain {
             family,
             table: table.clone(),
             name: chain.name.clone().into(),
             ..schema::Chain::default()
+        };
+        let Rules::Typed(typed) = &chain.rules else {
+            // A typed rule may jump to it, and its own rule is written later.
+            if matches!(chain.rules, Rules::Record(_)) {
+                commands.push(NfCmd::Add(NfListObject::Chain(named)));
+            }
+            continue;
         };
         commands.push(NfCmd::Add(NfListObject::Chain(schema::Chain {
             _type: chain.hook.map(|(kind, _, _)| kind),

@@ -46,6 +46,8 @@ pub struct Table {
     /// A run of `nft` that `ensure` has stopped waiting for.
     running: JoinSet<Result<(), Error>>,
     children: Children,
+    /// The netlink ports of [`Table::sibling`].
+    siblings: Vec<u32>,
 }
 
 impl Table {
@@ -57,13 +59,23 @@ impl Table {
             patience: Duration::from_secs(5),
             running: JoinSet::new(),
             children: Children::default(),
+            siblings: Vec::new(),
         })
+    }
+
+    /// Opens the table again, for another thread. A monitor that is made afterwards takes that
+    /// one's writes for this one's.
+    pub fn sibling(&mut self) -> Result<Self, Error> {
+        let sibling = Self::open(&self.connection.table)?;
+        self.siblings.push(sibling.connection.port);
+        Ok(sibling)
     }
 
     /// Watches for changes to the table that were not made through this value.
     pub fn monitor(&mut self) -> Result<Monitor, Error> {
         let Connection { table, port, .. } = &self.connection;
-        Ok(Monitor::open(table, *port, self.children.clone())?)
+        let ports = [&[*port], &self.siblings[..]].concat();
+        Ok(Monitor::open(table, &ports, self.children.clone())?)
     }
 
     /// Adds the sets that are missing and rewrites the chains that differ. Elements stay, and so
@@ -262,6 +274,14 @@ impl Table {
         // Anonymous sets belong to their rules.
         names.retain(|name| !name.starts_with("__"));
         Ok(names)
+    }
+
+    /// The names of the chains that have rules; none if the table is missing or dormant.
+    pub fn active_chains(&mut self) -> Result<Vec<String>, Error> {
+        match self.flags()? {
+            Some(flags) if flags & TABLE_DORMANT == 0 => Ok(self.comments()?.into_keys().collect()),
+            _ => Ok(Vec::new()),
+        }
     }
 
     /// Whether the table is there.

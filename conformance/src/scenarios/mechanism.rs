@@ -44,6 +44,8 @@ pub enum Mechanism {
     Adoption,
     /// Putting back what another program removed.
     Repair,
+    /// Holding back routes and virtual servers whose filters cannot be written.
+    FailingClosed,
     /// Removing what kube-proxy or the other data path left.
     Takeover,
     /// Sharing the IPVS table with kube-proxy.

@@ -29,6 +29,23 @@ const ANSWER: Duration = Duration::from_secs(10);
 /// The API's limit on an Event's note.
 const MAX_MESSAGE_BYTES: usize = 1024;
 
+/// What an Event says. The released [`Warning`] cannot name every reason.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Notice {
+    reason: String,
+    message: String,
+}
+
+impl Notice {
+    /// Names no node and no error, so that a cluster's nodes share one Event.
+    fn not_programmed() -> Self {
+        Self {
+            reason: "NotProgrammed".into(),
+            message: "the node that sent this cannot write the Service to its kernel, and keeps trying; `portway status` there shows the error".into(),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Events {
     state: Arc<Mutex<EventState>>,
@@ -41,13 +58,13 @@ pub struct Events {
 struct EventState {
     current: HashMap<ServiceKey, Reported>,
     /// Always a subset of the current warnings, so an outage cannot make it grow without bound.
-    unpublished: BTreeSet<(ServiceKey, Warning)>,
+    unpublished: BTreeSet<(ServiceKey, Notice)>,
 }
 
 struct Reported {
     uid: Box<str>,
     api_version: Name,
-    warnings: BTreeSet<Warning>,
+    warnings: BTreeSet<Notice>,
 }
 
 impl Events {
@@ -72,17 +89,26 @@ impl Events {
 
     /// Takes all of a Service's current warnings, and passes on those that are new.
     pub fn report(&self, service: &Service, warnings: &[Warning]) {
+        self.report_with_status(service, warnings, false);
+    }
+
+    /// The same, and whether this node fails to program the Service.
+    pub(crate) fn report_with_status(&self, service: &Service, warnings: &[Warning], fails: bool) {
         let key = &service.key;
+        let notices = warnings.iter().map(|warning| Notice {
+            reason: format!("{:?}", warning.reason),
+            message: warning.message.clone(),
+        });
+        let warnings = BTreeSet::from_iter(notices.chain(fails.then(Notice::not_programmed)));
         if warnings.is_empty() {
             return self.forget(key);
         }
-        let warnings: BTreeSet<_> = warnings.iter().cloned().collect();
         let mut state = lock(&self.state);
         let known = state.retain(key, |old, warning| {
             old.uid == service.uid && warnings.contains(warning)
         });
         for warning in warnings.difference(&known) {
-            tracing::warn!(reason = ?warning.reason, "{} {key}: {}", key.kind, warning.message);
+            tracing::warn!(reason = %warning.reason, "{} {key}: {}", key.kind, warning.message);
             // An object in a file has nothing in the cluster for an Event to be about.
             if let Some(wake) = self.wake.as_ref().filter(|_| key.origin == Origin::Api) {
                 state.unpublished.insert((key.clone(), warning.clone()));
@@ -110,8 +136,8 @@ impl EventState {
     fn retain(
         &mut self,
         key: &ServiceKey,
-        holds: impl Fn(&Reported, &Warning) -> bool,
-    ) -> BTreeSet<Warning> {
+        holds: impl Fn(&Reported, &Notice) -> bool,
+    ) -> BTreeSet<Notice> {
         let Some(mut old) = self.current.remove(key) else {
             return BTreeSet::new();
         };
@@ -124,7 +150,7 @@ impl EventState {
     }
 
     /// The next warning after `last`, in a circle, so that one that keeps failing blocks no other.
-    fn next(&self, last: Option<&(ServiceKey, Warning)>) -> Option<(ServiceKey, Warning)> {
+    fn next(&self, last: Option<&(ServiceKey, Notice)>) -> Option<(ServiceKey, Notice)> {
         let later =
             last.and_then(|last| self.unpublished.range(last..).find(|&entry| entry != last));
         later.or(self.unpublished.first()).cloned()
@@ -204,8 +230,8 @@ async fn create(
     }
 }
 
-fn event(key: &ServiceKey, object: &Reported, warning: &Warning, reporter: &str) -> Event {
-    let reason = format!("{:?}", warning.reason);
+fn event(key: &ServiceKey, object: &Reported, warning: &Notice, reporter: &str) -> Event {
+    let reason = warning.reason.clone();
     // Every build must agree on an Event's name, which std's hashers do not promise.
     let identity = format!("{}\0{reason}\0{}\0", object.uid, warning.message);
     let digest = const_fnv1a_hash::fnv1a_hash_str_64(&identity);

@@ -7,7 +7,7 @@ use std::{
 
 use tracing::{info, warn};
 
-use super::{gauges::Gauges, inputs::Handles, pacing::Pacing, surroundings};
+use super::{gauges::Gauges, inputs::Handles, outcome::Outcome, pacing::Pacing, surroundings};
 use crate::{
     desired::{
         catalog::{Catalog, ThisNode},
@@ -21,15 +21,11 @@ use crate::{
     node::{
         host::{firewall::accept::Accepts, neighbours::Neighbours},
         kernel::{Interfaces, Kernel, News, NodeAddresses},
-        reconciler::{Reconciler, Repairs, SyncReport},
+        reconciler::{Reconciler, SyncReport},
         takeover::CoexistingKubeProxy,
     },
     support::collections::HashSet,
 };
-
-/// A failure that persists is logged this often, and only so many different ones in that time.
-const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
-const MAX_LOGGED: usize = 30;
 
 /// Takes inputs into the catalog, and has the reconciler act on them.
 pub(super) struct Engine<K> {
@@ -53,11 +49,9 @@ pub(super) struct Engine<K> {
     steering_mark: u32,
     neighbours: Neighbours,
     /// What to read again at the next resync.
-    news: News,
+    pub news: News,
     api_servers: Vec<SocketAddr>,
-    ready: bool,
-    /// Failures that were logged lately.
-    logged: Vec<(String, Instant)>,
+    pub outcome: Outcome,
 }
 
 impl<K: Kernel + NodeAddresses> Engine<K> {
@@ -94,8 +88,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
             pacing: Pacing::new(),
             news: News::default(),
             api_servers: Vec::new(),
-            ready: false,
-            logged: Vec::new(),
+            outcome: Outcome::default(),
         };
         (engine.reconciler).set_accept_mark(engine.catalog.parity().accept_mark);
         engine.describe_this_node();
@@ -105,7 +98,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     /// Puts the fixed chains in while the lists are on their way.
     pub async fn prepare(&mut self) {
         let mut report = SyncReport::default();
-        self.reconciler.commit(&mut report).await;
+        self.reconciler.commit_changes(&mut report).await;
         self.conclude(&report);
     }
 
@@ -212,6 +205,8 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         self.health.queued();
         self.news |= news;
         let mut news = std::mem::take(&mut self.news);
+        // Whatever caused it is among the news.
+        self.outcome.doubt = None;
         if news.addresses {
             let kernel = self.reconciler.kernel();
             // Our routes name one of the addresses as their source, and go with the last IPv4 address
@@ -258,7 +253,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         }
     }
 
-    fn keep_firewall_open(&self) {
+    pub fn keep_firewall_open(&self) {
         let mark = self
             .catalog
             .parity()
@@ -272,68 +267,6 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
                     mark,
                     health_check_ports: self.health_checks.ports().collect(),
                 }));
-        }
-    }
-
-    /// Logs what a turn did, sets the proxy's health by it, and schedules any retry.
-    pub fn conclude(&mut self, report: &SyncReport) {
-        self.gauges.record(report);
-        self.keep_firewall_open();
-        self.health.set_failure(report.messages.first().cloned());
-        if report.repairs != Repairs::default() {
-            let Repairs {
-                nftables,
-                routes,
-                ipvs,
-            } = report.repairs;
-            warn!(
-                nftables,
-                routes, ipvs, "repairing kernel entries that another program changed"
-            );
-        }
-        let now = Instant::now();
-        self.logged.retain(|(_, at)| now < *at + REPEAT_INTERVAL);
-        for message in &report.messages {
-            if self.logged.len() >= MAX_LOGGED
-                || self.logged.iter().any(|(logged, _)| logged == message)
-            {
-                continue;
-            }
-            self.logged.push((message.clone(), now));
-            warn!(
-                failures = report.failures,
-                "a kernel operation failed and will be retried: {message}"
-            );
-        }
-        if report.failures == 0 {
-            self.pacing.succeeded();
-            // Our accepts must be in the firewall before kube-proxy's go.
-            if self.caught_up && report.restage.is_empty() && self.handles.accept_chain.is_current()
-            {
-                (self.kube_proxy)
-                    .all_programmed_with(|frontend| self.reconciler.is_on_nftables(frontend));
-            }
-        } else {
-            // What failed may have failed because the kernel is not as we think.
-            self.news = News::EVERYTHING;
-            self.pacing.failed();
-        }
-        // One Service's trouble must not make load balancers give up on the node.
-        if report.is_node_wide() {
-            self.health.queued();
-        } else {
-            self.health.synced();
-            if self.caught_up && !std::mem::replace(&mut self.ready, true) {
-                info!(
-                    services = self.catalog.services().count(),
-                    "the first full sync is done"
-                );
-                self.health.set_ready(true);
-            }
-        }
-        if !report.restage.is_empty() {
-            self.backlog.extend(report.restage.iter().cloned());
-            self.pacing.request(Duration::ZERO);
         }
     }
 }

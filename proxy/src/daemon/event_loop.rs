@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{Stream, StreamExt};
-use tokio::sync::mpsc;
+use futures::{Stream, StreamExt, future::OptionFuture};
+use tokio::{sync::mpsc, time::sleep_until};
 
 use super::{engine::Engine, inputs::Inputs, pacing::ticker};
 use crate::{
@@ -34,6 +34,8 @@ pub(super) enum Trigger {
     Node,
     /// The kernel is to be read again: this much of it, and whatever it has announced.
     Resync(News),
+    /// A failed write is due again.
+    Retry(Instant),
     /// A second has passed.
     Tick(Instant),
     /// Connections are to be counted against `max-connections`.
@@ -48,6 +50,7 @@ impl Trigger {
             Self::Resolved(..) => "name",
             Self::Node => "node",
             Self::Resync(_) => "resync",
+            Self::Retry(_) => "retry",
             Self::Tick(_) => "tick",
             Self::Limits => "limits",
         }
@@ -66,8 +69,11 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         let [mut ticks, mut limits, mut backstop] =
             [TICK_INTERVAL, LIMIT_INTERVAL, BACKSTOP_INTERVAL].map(ticker);
         self.set_neighbours(*inputs.neighbours.borrow());
+        self.health.set_busy(true);
         self.prepare().await;
         loop {
+            self.health.set_busy(false);
+            let retry = self.reconciler.next_retry();
             let trigger = tokio::select! {
                 Some(update) = inputs.updates.recv() => Trigger::Update(update),
                 Some((target, verdict)) = inputs.verdicts.recv() => Trigger::Verdict(target, verdict),
@@ -76,6 +82,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
                 Ok(()) = inputs.neighbours.changed() => Trigger::Node,
                 () = self.kube_proxy.changed() => Trigger::Resync(News::EVERYTHING),
                 () = self.pacing.next() => Trigger::Resync(News::default()),
+                Some(()) = OptionFuture::from(retry.map(|due| sleep_until(due.into()))) => Trigger::Retry(Instant::now()),
                 _ = backstop.tick() => Trigger::Resync(News { table: false, ..News::EVERYTHING }),
                 _ = ticks.tick() => Trigger::Tick(Instant::now()),
                 _ = limits.tick(), if self.reconciler.has_limits() => Trigger::Limits,
@@ -95,6 +102,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     /// Acts on the trigger and on all the inputs that are waiting, in one sync.
     #[tracing::instrument(name = "sync", level = "debug", skip_all, fields(message = trigger.name()))]
     pub(super) async fn turn(&mut self, trigger: Trigger, inputs: &mut Inputs) -> SyncReport {
+        self.health.set_busy(true);
         let mut report = SyncReport::default();
         match trigger {
             Trigger::Update(update) => self.apply(update),
@@ -102,12 +110,14 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
             Trigger::Resolved(name, addresses) => self.catalog.set_resolution(name, addresses),
             Trigger::Node => {}
             Trigger::Resync(news) => self.resync(news, &mut report).await,
+            Trigger::Retry(now) => self.reconciler.retry(now, &mut report).await,
             Trigger::Tick(now) => self.periodic_resync(now, &mut report).await,
             Trigger::Limits => self.poll_limits().await,
         }
         self.take_waiting(inputs);
-        self.sync(&mut report).await;
-        self.conclude(&report);
+        let work = self.sync(&mut report).await;
+        let is_in_step = self.conclude(&report);
+        self.gauges.count_sync(work, is_in_step);
         report
     }
 

@@ -3,20 +3,25 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use prometheus_client::{
     encoding::{EncodeMetric, MetricEncoder},
-    metrics::{MetricType, counter::Counter, family::Family as Labelled, gauge::ConstGauge},
+    metrics::{
+        MetricType,
+        counter::Counter,
+        family::Family as Labelled,
+        gauge::{ConstGauge, Gauge},
+    },
 };
 
 use crate::{
     cluster::Api,
     desired::plan::ServicePlan,
     model::{ClaimKind, Family, ServiceKey, TrafficPolicy},
-    monitoring::telemetry::{Metrics, TrafficOrigin},
-    node::reconciler::SyncReport,
+    monitoring::telemetry::{Metrics, SyncKind, TrafficOrigin},
+    node::reconciler::{Summary, SyncReport},
 };
 
 /// A port under policy Local with no backend here: whether the policy is the external one, and its family.
@@ -26,6 +31,9 @@ pub(super) struct Gauges {
     pub metrics: Metrics,
     repairs: Labelled<[(&'static str, &'static str); 1], Counter>,
     failures: Counter,
+    frontends: Labelled<[(&'static str, &'static str); 1], Gauge>,
+    /// The first sync since the node was last in step.
+    unfinished: Option<(SyncKind, Duration)>,
     without_local: HashMap<ServiceKey, Vec<NoLocalEndpoints>>,
     totals: BTreeMap<NoLocalEndpoints, usize>,
 }
@@ -63,6 +71,8 @@ impl Gauges {
             metrics,
             repairs: Labelled::default(),
             failures: Counter::default(),
+            frontends: Labelled::default(),
+            unfinished: None,
             without_local: HashMap::new(),
             totals: totals.collect(),
         };
@@ -78,6 +88,11 @@ impl Gauges {
                 gauges.failures.clone(),
             );
             registry.register(
+                "portway_frontends",
+                "Frontends by whether the kernel has them as it should",
+                gauges.frontends.clone(),
+            );
+            registry.register(
                 "portway_api_data_age_seconds",
                 "Time since the stalest watch heard from the API server",
                 DataAge {
@@ -87,6 +102,7 @@ impl Gauges {
             );
         });
         gauges.record(&SyncReport::default());
+        gauges.count_frontends(&Summary::default());
         gauges
     }
 
@@ -104,6 +120,25 @@ impl Gauges {
         self.failures.inc_by(report.failures as u64);
         if report.has_table_failure() {
             self.metrics.nftables_sync_failed();
+        }
+    }
+
+    pub fn count_frontends(&self, summary: &Summary) {
+        for (state, count) in [
+            ("programmed", summary.programmed),
+            ("pending", summary.pending),
+            ("failed", summary.failed),
+        ] {
+            let gauge = self.frontends.get_or_create(&[("state", state)]);
+            gauge.set(count.try_into().unwrap_or(i64::MAX));
+        }
+    }
+
+    /// A sync counts only once the node is in step.
+    pub fn count_sync(&mut self, sync: Option<(SyncKind, Duration)>, is_in_step: bool) {
+        self.unfinished = self.unfinished.or(sync);
+        if let Some((kind, took)) = self.unfinished.take_if(|_| is_in_step) {
+            self.metrics.synced(kind, took);
         }
     }
 

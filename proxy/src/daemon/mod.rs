@@ -5,6 +5,7 @@ mod event_loop;
 mod gauges;
 mod inputs;
 mod observers;
+mod outcome;
 mod pacing;
 mod sync;
 mod synced;

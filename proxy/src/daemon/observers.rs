@@ -39,7 +39,9 @@ pub(super) fn start(
             started: sources.get().is_some(),
             ready: report.ready,
             healthy: report.healthy,
-            failure: health.failure(),
+            failure: (api.and_then(Api::rejection))
+                .map(|rejection| format!("{}: {rejection}", ProxyView::REJECTED))
+                .or_else(|| health.failure()),
             uses_api: api.is_some(),
             api_data_age_seconds: contact.map(|heard| heard.elapsed().as_secs()),
             arguments: (std::env::args_os().map(|argument| argument.to_string_lossy().into()))

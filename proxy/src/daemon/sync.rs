@@ -1,6 +1,10 @@
 //! One sync: plans the Services that changed, and commits them.
 
-use std::{collections::HashSet, ops::RangeInclusive, time::Instant};
+use std::{
+    collections::HashSet,
+    ops::RangeInclusive,
+    time::{Duration, Instant},
+};
 
 use tracing::{debug, warn};
 
@@ -25,7 +29,8 @@ const SERVICES_PER_COMMIT: RangeInclusive<usize> = 250..=2000;
 const COMMITS: usize = 40;
 
 impl<K: Kernel + NodeAddresses> Engine<K> {
-    pub(super) async fn sync(&mut self, report: &mut SyncReport) {
+    /// Returns how long it took, if there was anything to plan.
+    pub(super) async fn sync(&mut self, report: &mut SyncReport) -> Option<(SyncKind, Duration)> {
         let start = Instant::now();
         let is_synced = self.handles.synced.may_program(Origin::Api, start);
         self.backlog.extend(self.catalog.take_dirty());
@@ -47,7 +52,11 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         let mut ended = HashSet::new();
         for batch in batches(&self.catalog, &mut keys, first) {
             let checks = Vec::from_iter(batch.iter().map(|key| self.stage(key, &mut ended)));
-            self.reconciler.commit(report).await;
+            self.reconciler.commit_changes(report).await;
+            self.health.set_busy(true);
+            if report.failures > 0 {
+                self.health.set_failing(self.reconciler.summary().failing);
+            }
             // A Service's ports open only when its commit is done.
             for (key, (check, localhost)) in batch.iter().zip(checks) {
                 self.health_checks.set(key, check);
@@ -59,27 +68,25 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         let pruned =
             self.handles.synced.may_prune() && !self.awaits_kube_proxy() && self.reconciler.prune();
         if pruned || keys.is_empty() {
-            self.reconciler.commit(report).await;
+            self.reconciler.commit_changes(report).await;
         }
 
-        if has_work {
-            let metrics = &self.gauges.metrics;
-            metrics.synced(
-                if first {
-                    SyncKind::Full
-                } else {
-                    SyncKind::Partial
-                },
-                start.elapsed(),
-            );
-            self.triggers
-                .drain(..)
-                .for_each(|triggered| metrics.programmed(triggered));
-            self.gauges.publish_no_local_endpoints();
-            debug!(services = keys.len(), took = ?start.elapsed(), "synced");
+        // A change has no time to count if it failed, or changed nothing but a slice's timestamp.
+        let triggers = std::mem::take(&mut self.triggers);
+        if !has_work {
+            return None;
         }
-        // What is left changed nothing, as when only a slice's timestamp moves.
-        self.triggers.clear();
+        if report.failures == 0 {
+            (triggers.into_iter()).for_each(|triggered| self.gauges.metrics.programmed(triggered));
+        }
+        self.gauges.publish_no_local_endpoints();
+        debug!(services = keys.len(), took = ?start.elapsed(), "synced");
+        let kind = if first {
+            SyncKind::Full
+        } else {
+            SyncKind::Partial
+        };
+        Some((kind, start.elapsed()))
     }
 
     /// Whether pruning would hand a Service to a kube-proxy that is not ready for it.
@@ -138,7 +145,10 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         let localhost = plan::localhost_ports(&self.catalog, key, &plan);
         plan.warnings.extend(limitations);
         match self.catalog.service(key) {
-            Some(service) => self.handles.events.report(service, &plan.warnings),
+            Some(service) => {
+                let fails = self.outcome.reported.contains(key);
+                (self.handles.events).report_with_status(service, &plan.warnings, fails);
+            }
             None => self.handles.events.forget(key),
         }
         for interest in self.catalog.depend(key, plan.dependencies) {

@@ -121,7 +121,7 @@ async fn firewall_demands(
     ranges: Vec<ipnet::IpNet>,
     is_running: bool,
 ) -> FirewallDemands {
-    let status = socket::status_with_paths(None).await;
+    let status = socket::status_on_node(None).await;
     let services = status.map(|(_, services)| services).unwrap_or_default();
     let is_used = |path| services.iter().any(|service| service.is_on(path));
     let paths = [DataPath::Ipvs, DataPath::Nftables].into_iter();

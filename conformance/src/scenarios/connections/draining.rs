@@ -1,6 +1,7 @@
 //! What becomes of the connections to a backend that is taken out.
 
 use crate::scenarios::prelude::*;
+use crate::traffic::Outcome;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -17,6 +18,10 @@ pub fn scenarios() -> Vec<Scenario> {
             .covers(Mechanism::Draining)
             .own_world()
             .portway_only(),
+        scenario(the_deadline_outlasts_a_restart)
+            .own_world()
+            .portway_only(),
+        scenario(a_client_that_retries_from_one_port_is_not_held_back).portway_only(),
         scenario(the_deadline_spares_a_backend_that_is_still_listed)
             .own_world()
             .portway_only(),
@@ -118,6 +123,59 @@ fn the_deadline_ends_the_flows_of_a_removed_backend_on_every_frontend(t: &Case) 
         has_weight(t, &frontends, &old, None)?;
     }
     Ok(())
+}
+
+fn the_deadline_outlasts_a_restart(t: &Case) -> Result<()> {
+    let proxy = t.proxy(A).start()?;
+    let (client, old, new) = (t.pod(A)?, t.backend(B, "old")?, t.backend(B, "new")?);
+    let spec = t.service("web").named_port("http", Tcp, 80);
+    let web = spec.backed_by(&[&old])?;
+    let draining = client.open(&web.cluster_ip(80))?;
+    web.endpoints(&[&new])?;
+    client.reaches(&web.cluster_ip(80), &[&new])?;
+    let staying = client.open(&web.cluster_ip(80))?;
+    proxy.stop()?;
+    draining.still_reach(&old)?;
+    t.proxy(A).flags(&["--drain-timeout=1s"]).start()?;
+    draining.are_reset()?;
+    staying.still_reach(&new)
+}
+
+/// conntrack keeps an unanswered attempt for two minutes, and takes a retry for the same connection.
+fn a_client_that_retries_from_one_port_is_not_held_back(t: &Case) -> Result<()> {
+    let (client, silent, good) = (t.pod(A)?, t.backend(B, "silent")?, t.backend(B, "good")?);
+    let drop_all = "table inet silence { chain input { type filter hook input priority 0; tcp flags syn drop; }; }";
+    silent.host.run(&["nft", drop_all])?;
+    let spec = t.service("web").named_port("http", Tcp, 80);
+    let web = spec.backed_by(&[&silent])?;
+    t.settle()?;
+    // Until the Service has this address, the node forwards to it as to any other.
+    let targets = web.cluster_ip(80).and(&silent.host.ips.port(80).tcp());
+    let attempts = Vec::from_iter((targets.targets()?.into_iter()).map(|target| {
+        let dial = Dial {
+            source_port: Some(t.free_port()),
+            ..Dial::within(Duration::from_secs(1))
+        };
+        (target, dial)
+    }));
+    in_parallel(&attempts, |(target, dial)| {
+        let answer = client.ask(*target, *dial);
+        ensure!(
+            matches!(answer, Err(Outcome::TimedOut)),
+            "{target}: {answer:?}"
+        );
+        Ok(())
+    })?;
+
+    (web.edit().external_ips(silent.host.ips)).backed_by(&[&good])?;
+    in_parallel(&attempts, |(target, dial)| {
+        eventually(|| {
+            client
+                .ask(*target, *dial)
+                .with_context(|| target.to_string())
+        })
+    })
+    .map(drop)
 }
 
 fn the_deadline_spares_a_backend_that_is_still_listed(t: &Case) -> Result<()> {

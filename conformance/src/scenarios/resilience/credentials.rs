@@ -71,6 +71,7 @@ fn a_revoked_token_is_reported_and_its_plugin_run_again(t: &Case) -> Result<()> 
     // The server remembers for 10 s that a token was good.
     t.api.delete(&revocable)?;
     proxy.logs(&["refuses the credentials", "401"])?;
+    eventually(|| has_line(&t.node(A).portway("status", 3)?, &["cannot log in", "401"]))?;
     let age_is = |expected: fn(f64) -> bool| {
         eventually(|| {
             let age = t.node(A).metric("portway_api_data_age_seconds")?;

@@ -1,9 +1,9 @@
 //! Kills and failing writes, under traffic.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
+use super::refusals::{health_is, with_nft};
 use crate::scenarios::prelude::*;
 use crate::world::{Proxy, has_line};
 
@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario(kills_fail_no_connection_and_leave_no_trace),
         scenario(a_hanging_nft_holds_up_only_what_needs_it),
         scenario(a_slow_nft_undoes_no_later_change),
+        scenario(only_a_stuck_engine_fails_the_liveness_probe).whatever_the_path(),
         scenario(a_write_that_the_kernel_refuses_holds_up_only_its_service),
     ]
     .map(|scenario| scenario.own_world().portway_only())
@@ -172,28 +173,27 @@ pub(super) fn programmed(t: &Case) -> Result<Vec<String>> {
 
 /// A proxy whose `nft` hangs for as long as the file exists.
 fn with_holdable_nft(t: &Case) -> Result<(Proxy, PathBuf)> {
-    let (path, hold) = (env::var("PATH")?, t.directory().join("hold"));
-    let script = format!(
-        "#!/bin/sh\nwhile [ -e {} ]; do sleep 0.5; done\nPATH={path} exec nft \"$@\"\n",
-        hold.display()
-    );
-    fs::set_permissions(t.write("nft", script)?, fs::Permissions::from_mode(0o755))?;
-    let proxy = t
-        .proxy(A)
-        .env("PATH", &format!("{}:{path}", t.directory().display()))
-        .env("PORTWAY_TEST_NFT_TIMEOUT", "1s");
-    let proxy = proxy
-        .flags(&["--iptables-sync-period=1s", "--drain-timeout=1s"])
-        .start()?;
-    Ok((proxy, hold))
+    let hold = t.directory().join("hold");
+    let script = format!("while [ -e {} ]; do sleep 0.5; done", hold.display());
+    let proxy = with_nft(t, &script)?.env("PORTWAY_TEST_NFT_TIMEOUT", "1s");
+    let periods = ["--iptables-sync-period=1s", "--ipvs-sync-period=1s"];
+    Ok((
+        proxy
+            .flags(&periods)
+            .flags(&["--drain-timeout=1s"])
+            .start()?,
+        hold,
+    ))
 }
 
-fn livez_says(t: &Case, status: u16) -> Result<()> {
-    eventually(|| {
-        let found = (t.node(A)).http_get((Pair::LOOPBACK.v4, 10256), "/livez")?;
-        ensure!(found.status == status, "/livez says {}", found.status);
-        Ok(())
-    })
+/// With no chains yet, the engine waits for `nft` for as long as that may run.
+fn only_a_stuck_engine_fails_the_liveness_probe(t: &Case) -> Result<()> {
+    let hold = t.write("hold", "")?;
+    let proxy = with_nft(t, &format!("while [ -e {hold} ]; do sleep 0.5; done"))?;
+    proxy.env("PORTWAY_TEST_STALL", "2s").start()?;
+    health_is(t, [503; 3])?;
+    fs::remove_file(hold)?;
+    health_is(t, [200; 3])
 }
 
 fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
@@ -217,7 +217,11 @@ fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
     proxy.logs(&["nft is slow"])?;
     plain.endpoints(&[&new])?;
     client.reaches(&plain.cluster_ip(80), &[&new])?;
-    livez_says(t, 503)?;
+    health_is(t, [200; 3])?;
+    has_line(
+        &t.node(A).portway("status", 3)?,
+        &["needy", "NOT PROGRAMMED"],
+    )?;
     ensure!(
         t.node(A).metric("portway_kernel_failures_total")? > 0.0,
         "no failure was counted"
@@ -225,7 +229,6 @@ fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
 
     fs::remove_file(&hold)?;
     client.reaches(&needy.cluster_ip(80), &[&old, &new])?;
-    livez_says(t, 200)?;
     load.lost_nothing().map(drop)
 }
 
@@ -246,7 +249,8 @@ fn a_slow_nft_undoes_no_later_change(t: &Case) -> Result<()> {
     web.delete()?;
     proxy.logs(&["nft is slow"])?;
     spec.backed_by(&[&b])?;
-    client.reaches(&web.external_ip(80), &[&b])?;
+    // Its rules are about to go, so it must wait for them to be written again.
+    eventually(|| has_line(&t.node(A).portway("status", 3)?, &["web", "NOT PROGRAMMED"]))?;
     let failures = || t.node(A).metric("portway_kernel_failures_total");
     let counted = failures()?;
     eventually(|| {
@@ -254,10 +258,8 @@ fn a_slow_nft_undoes_no_later_change(t: &Case) -> Result<()> {
             .then_some(())
             .context("it stopped trying")
     })?;
-    livez_says(t, 503)?;
 
     fs::remove_file(&hold)?;
-    livez_says(t, 200)?;
     eventually(|| {
         (programmed(t)? == before)
             .then_some(())

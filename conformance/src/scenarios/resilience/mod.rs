@@ -1,9 +1,11 @@
 //! Restarts, upgrades, faults and damage to what the proxy wrote.
 
 mod api_faults;
+mod clients;
 mod credentials;
 mod faults;
 mod process;
+mod refusals;
 mod repair;
 mod restart;
 mod upgrade;
@@ -14,8 +16,10 @@ pub fn scenarios() -> Vec<Scenario> {
     let files = [
         api_faults::scenarios(),
         credentials::scenarios(),
+        clients::scenarios(),
         faults::scenarios(),
         process::scenarios(),
+        refusals::scenarios(),
         repair::scenarios(),
         restart::scenarios(),
         upgrade::scenarios(),

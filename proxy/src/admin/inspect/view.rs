@@ -34,7 +34,7 @@ pub struct ProxyView {
     pub ready: bool,
     /// Changes reach the kernel.
     pub healthy: bool,
-    /// The first thing that its last sync could not do.
+    /// What it cannot do at present: log in to the API server, or else a kernel operation.
     pub failure: Option<String>,
     pub uses_api: bool,
     /// `None` until every watch has heard from the API server.
@@ -46,6 +46,8 @@ pub struct ProxyView {
 impl ProxyView {
     /// Three times the interval at which watches are renewed.
     const STALE_SECONDS: u64 = 90;
+    /// Begins a `failure` that is not the kernel's.
+    pub(crate) const REJECTED: &str = "it cannot log in to the API server";
 
     /// Why its answers, or its rules, may be out of date.
     pub fn trouble(&self) -> Option<String> {
@@ -54,7 +56,10 @@ impl ProxyView {
             Some("it is waiting for kube-proxy to stop".into())
         } else if let Some(failure) = &self.failure {
             let gist = failure.lines().next().unwrap_or_default();
-            Some(format!("a kernel operation fails ({gist})"))
+            Some(match gist.starts_with(Self::REJECTED) {
+                true => gist.into(),
+                false => format!("a kernel operation fails ({gist})"),
+            })
         } else if !self.ready && self.uses_api && self.api_data_age_seconds.is_none() {
             Some("it has not yet read the Services from the API server".into())
         } else if !self.ready {

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{ADDRESS, AdminRequest, Explained, TIMEOUT, stranger};
-use crate::admin::inspect::{ProxyView, Selector, ServiceView, WithPath, explain::Question};
+use crate::admin::inspect::{OnNode, ProxyView, Selector, ServiceView, explain::Question};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -45,9 +45,9 @@ pub async fn status(selector: Option<Selector>) -> Result<(ProxyView, Vec<Servic
     ask(&AdminRequest::Status(selector)).await
 }
 
-pub(crate) async fn status_with_paths(
+pub(crate) async fn status_on_node(
     selector: Option<Selector>,
-) -> Result<(ProxyView, Vec<WithPath<ServiceView>>), Error> {
+) -> Result<(ProxyView, Vec<OnNode<ServiceView>>), Error> {
     ask(&AdminRequest::Status(selector)).await
 }
 

@@ -14,7 +14,7 @@ use std::{io, time::Duration};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-pub(crate) use self::client::status_with_paths;
+pub(crate) use self::client::status_on_node;
 pub use self::{
     client::{Error, explain, proxy, status},
     server::serve,

@@ -15,7 +15,7 @@ use super::{ADDRESS, AdminRequest, Explained, TIMEOUT, stranger};
 use crate::{
     admin::{
         EngineHandle,
-        inspect::{ProxyView, Selector, ServiceView, WithPath, explain},
+        inspect::{NotProgrammed, OnNode, ProxyView, Selector, ServiceView, explain},
     },
     desired::{
         catalog::Catalog,
@@ -133,7 +133,14 @@ async fn status(
                     view.spare_servers = reconciler.spare_servers(port);
                 }
                 let path = PathReason::of(catalog, key, &plan).map(Into::into);
-                WithPath { view, path }
+                let not_programmed = (reconciler.fronts_of(key).iter())
+                    .filter_map(|at| NotProgrammed::new(*at, reconciler.status(*at)))
+                    .collect();
+                OnNode {
+                    view,
+                    path,
+                    not_programmed,
+                }
             };
             (batch.iter().map(view))
                 .filter(|view| named || !view.ports.is_empty() || !view.warnings.is_empty())

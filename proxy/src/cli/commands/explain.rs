@@ -14,7 +14,7 @@ use super::{
 use crate::{
     admin::{
         inspect::{
-            Selector, WithPath, explain,
+            OnNode, Selector, explain,
             explain::{
                 Answer, Choice, Client, ClientKind, ClientRoute, Explanation, Outcome, Question,
             },
@@ -35,7 +35,7 @@ struct ExplainOutput {
     #[serde(skip)]
     explanation: Explanation,
     /// The explanation's, with their data paths.
-    services: Vec<WithPath<Answer>>,
+    services: Vec<OnNode<Answer>>,
     notes: Vec<String>,
     kernel: Comparison,
     /// Why the proxy's knowledge may be out of date.
@@ -54,7 +54,13 @@ impl ExplainOutput {
     fn new(explanation: Explanation, kernel: Comparison, proxy_trouble: Option<String>) -> Self {
         let answers = explanation.services.iter().cloned();
         Self {
-            services: answers.map(|view| WithPath { view, path: None }).collect(),
+            services: answers
+                .map(|view| OnNode {
+                    view,
+                    path: None,
+                    not_programmed: Vec::new(),
+                })
+                .collect(),
             notes: explanation.notes.clone(),
             explanation,
             kernel,
@@ -112,12 +118,19 @@ async fn ask(question: &Question) -> Result<ExplainOutput> {
             namespace: answer.id.namespace.to_string(),
             name: Some(answer.id.name.to_string()),
         };
-        let mut namesakes = socket::status_with_paths(Some(selector))
-            .await?
-            .1
-            .into_iter();
-        let service = namesakes.find(|service| service.id.kind == answer.id.kind);
-        answer.path = service.and_then(|service| service.path);
+        let mut namesakes = socket::status_on_node(Some(selector)).await?.1.into_iter();
+        if let Some(service) = namesakes.find(|service| service.id.kind == answer.id.kind) {
+            (answer.path, answer.not_programmed) = (service.path, service.not_programmed);
+        }
+    }
+    // The comparison covers neither chains nor the routing rule.
+    let has_failed = |answer: &OnNode<Answer>| {
+        let mut frontends = answer.routes.iter().flat_map(|route| &route.fronts);
+        frontends.any(|frontend| answer.has_failed(frontend.socket))
+    };
+    if matches!(report.kernel, Comparison::Agrees) && report.services.iter().any(has_failed) {
+        let differences = Vec::new();
+        report.kernel = Comparison::Differs { differences };
     }
     Ok(report)
 }
@@ -161,7 +174,7 @@ fn render(report: &ExplainOutput) -> Result<String> {
     Ok(text)
 }
 
-fn service(answer: &WithPath<Answer>) -> String {
+fn service(answer: &OnNode<Answer>) -> String {
     let name = format!("{} {}", answer.id.kind, answer.id);
     let mut parts: Vec<_> = answer
         .routes
@@ -170,6 +183,7 @@ fn service(answer: &WithPath<Answer>) -> String {
         .collect();
     let path = answer.path.iter().filter(|_| !answer.routes.is_empty());
     parts.extend(path.map(|path| format!("Its data path is {}.\n", plain(path))));
+    parts.extend(output::not_programmed(&answer.not_programmed));
     parts.extend(answer.unserved.iter().map(|reason| {
         let verdict = styled(BAD, "does not answer here");
         format!("{} {verdict}: {}.\n", styled(STRONG, &name), plain(reason))

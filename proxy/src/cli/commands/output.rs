@@ -10,6 +10,8 @@ use std::{
 use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
+use crate::admin::inspect::NotProgrammed;
+
 pub(super) const GOOD: Style = AnsiColor::Green.on_default();
 pub(super) const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub(super) const BAD: Style = AnsiColor::Red.on_default().bold();
@@ -52,6 +54,12 @@ impl Display for Cell {
             false => f.write_str(text),
         }
     }
+}
+
+/// A line for each frontend, if there are any.
+pub(super) fn not_programmed(frontends: &[NotProgrammed]) -> Option<String> {
+    let line = |frontend| format!("{} {}\n", styled(BAD, "Not programmed:"), plain(frontend));
+    (!frontends.is_empty()).then(|| frontends.iter().map(line).collect())
 }
 
 /// Columns aligned as kubectl's are. One that is empty in every row is left out.

@@ -105,3 +105,30 @@ async fn withdrawing_removes_a_route_whose_source_has_gone() {
     proxy.engine.reconciler.withdraw().await;
     assert_eq!(proxy.kernel().state.routes, [].into());
 }
+
+#[tokio::test]
+async fn unanswered_attempts_are_swept_once_they_can_lead_nowhere() {
+    let frontend = Socket::new([10, 96, 0, 1].into(), 80, Protocol::Tcp);
+    let mut proxy = Proxy::start(KernelState::default(), DataPath::Nftables, &Objects::new()).await;
+    let mut swept = Vec::new();
+    for versions in [
+        &["192.0.2.70:1"][..],
+        &["192.0.2.70:2"],
+        &["192.0.2.70:3", "192.0.2.70:2"],
+    ] {
+        for backends in versions {
+            proxy.apply([objects::with_backends(backends)]);
+            proxy.sync().await;
+        }
+        proxy.tick_soon().await;
+        let found = std::mem::take(&mut proxy.kernel().unanswered);
+        assert!(found.iter().all(|(at, _)| *at == frontend));
+        swept.push(Vec::from_iter(
+            found.iter().map(|(_, backend)| backend.to_string()),
+        ));
+    }
+    assert_eq!(
+        swept,
+        [["10.96.0.1:80"], ["192.0.2.70:1"], ["192.0.2.70:3"]]
+    );
+}

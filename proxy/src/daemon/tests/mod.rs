@@ -7,9 +7,11 @@ mod event_loop;
 mod failures;
 mod foreign;
 mod golden;
+mod invariants;
 mod objects;
 mod order;
 mod random_runs;
+mod refusals;
 
 use std::{
     collections::BTreeMap,
@@ -185,9 +187,23 @@ impl Proxy {
         self.turn(Trigger::Update(first)).await.failures
     }
 
-    /// Reads again only what the engine itself has reason to doubt.
+    /// Reads again only what the engine itself has reason to doubt, and retries.
     async fn resync(&mut self) -> usize {
-        self.turn(Trigger::Resync(News::default())).await.failures
+        self.turn(Trigger::Resync(News::default())).await.failures + self.retry().await
+    }
+
+    /// One round of retries, at a time when all are due.
+    async fn retry(&mut self) -> usize {
+        let now = Instant::now() + Duration::from_secs(60);
+        self.turn(Trigger::Retry(now)).await.failures
+    }
+
+    /// Enough rounds for each failure to have had its turn, and for what follows from that.
+    async fn retry_all(&mut self) {
+        let failed = self.engine.reconciler.summary().failed;
+        for _ in 0..3 + failed / 2 {
+            self.resync().await;
+        }
     }
 
     /// A tick at which every drain is checked, and none has reached its deadline.
@@ -207,8 +223,10 @@ impl Proxy {
     /// Ends the faults and the connections, and lets the engine finish.
     async fn settle(&mut self) -> KernelState {
         (self.kernel().flaky, self.kernel().lifetime) = (None, None);
+        self.kernel().refused_chains.clear();
+        self.kernel().refused_addresses.clear();
         self.kernel().state.connections.clear();
-        self.resync().await;
+        self.retry_all().await;
         // Two rounds of the rolling comparison, which takes at least this long at its slowest pace.
         for _ in 0..3 + self.kernel().state.servers.len() / 4 {
             self.tick().await;

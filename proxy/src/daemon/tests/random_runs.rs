@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::*;
-use crate::{desired::datapath::RouteKind, model::Protocol};
+use crate::{desired::datapath::RouteKind, model::Protocol, node::reconciler::FrontendStatus};
 
 /// Edits the kernel behind the engine, and returns what the real one would announce of that.
 fn tamper(state: &mut KernelState, rng: &mut Rng) -> News {
@@ -35,6 +35,53 @@ fn connect(state: &mut KernelState, rng: &mut Rng) {
     }
 }
 
+/// Has the kernel refuse some things for as long as it is not told otherwise.
+fn refuse(kernel: &mut FakeKernel, rng: &mut Rng) {
+    let chains = [
+        "hash", "limit", "remember", "random_2", "unmark", "stray", "admit",
+    ];
+    kernel.refused_chains = chains.into_iter().filter(|_| rng.u8(..6) == 0).collect();
+    let addresses = [
+        "10.96.0.1",
+        "10.96.0.2",
+        "203.0.113.1",
+        "30.0.0.1",
+        "10.244.0.1",
+    ];
+    let addresses = addresses.into_iter().filter(|_| rng.u8(..4) == 0);
+    kernel.refused_addresses = addresses.map(|address| address.parse().unwrap()).collect();
+}
+
+/// Once the passing faults have ended, only what the kernel refuses is held up or closed.
+async fn assert_the_rest_converges(proxy: &mut Proxy, context: &str) {
+    (proxy.kernel().flaky, proxy.kernel().lifetime) = (None, None);
+    proxy.retry_all().await;
+    assert_eq!(proxy.exposure(), [].into(), "{context}");
+    let kernel = proxy.kernel();
+    let (chains, addresses) = (
+        kernel.refused_chains.clone(),
+        kernel.refused_addresses.clone(),
+    );
+    let has_fallback = |chain: &&str| ["hash", "limit", "remember"].contains(chain);
+    let hairpin = "10.244.0.1".parse().unwrap();
+    if !chains.iter().all(has_fallback) || addresses.contains(&hairpin) {
+        return;
+    }
+    let frontends = proxy.frontends();
+    let status = |frontend| proxy.engine.reconciler.status(frontend);
+    for frontend in frontends {
+        let is_programmed = matches!(status(frontend), FrontendStatus::Programmed);
+        let reconciler = &proxy.engine.reconciler;
+        let siblings = reconciler.fronts_of(reconciler.owner(frontend).unwrap());
+        let is_refused = siblings.iter().any(|at| addresses.contains(&at.address));
+        assert!(
+            is_programmed || is_refused,
+            "{context}: {frontend} {:?}",
+            status(frontend)
+        );
+    }
+}
+
 /// With `faults`, also fails calls, kills the process in mid-sync and edits the kernel behind it.
 /// Returns the kernel's state after each step.
 async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
@@ -51,7 +98,10 @@ async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
     };
     let mut proxy = start(KernelState::default(), path, &objects).await;
     let mut history = Vec::new();
-    for _ in 0..rng.usize(5..40) {
+    // The engine has yet to find out what was done behind it.
+    let mut is_deceived = false;
+    for step in 0..rng.usize(5..40) {
+        let context = format!("seed {seed}, step {step}");
         for _ in 0..rng.usize(1..4) {
             let object = objects::random(rng);
             let key = object.key().clone();
@@ -72,14 +122,40 @@ async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
             if event == 4 {
                 let news = tamper(&mut proxy.kernel().state, rng);
                 proxy.engine.kernel_changed(news);
+                is_deceived = true;
+            }
+            if rng.u8(..4) == 0 {
+                refuse(proxy.kernel(), rng);
             }
         }
+        let before = proxy.kernel().state.clone();
         let mut failures = proxy.sync().await;
         failures += match event {
             0 | 5 => proxy.resync().await,
             2 | 8 | 9 => proxy.tick_soon().await,
             _ => 0,
         };
+        if !is_deceived {
+            proxy.assert_reports_are_true(&context).await;
+            // With the same wishes, the kernel as it was shows what this step has exposed.
+            let (exposed, after) = (
+                proxy.exposure(),
+                std::mem::replace(&mut proxy.kernel().state, before),
+            );
+            let newly = Vec::from_iter(exposed.difference(&proxy.exposure()).cloned());
+            assert!(newly.is_empty(), "{context}: exposed {newly:?}");
+            proxy.kernel().state = after;
+        }
+        if faults && event != 11 && rng.u8(..3) == 0 {
+            (proxy.kernel().flaky, proxy.kernel().lifetime) = (None, None);
+            // IPVS announces nothing, and this compares all of it.
+            for _ in 0..usize::from(is_deceived) * (3 + proxy.kernel().state.servers.len() / 4) {
+                proxy.resync().await;
+                proxy.tick_soon().await;
+            }
+            assert_the_rest_converges(&mut proxy, &context).await;
+            is_deceived = false;
+        }
         if !faults {
             let kernel = proxy.kernel();
             assert!(
@@ -99,6 +175,7 @@ async fn check(seed: u64, faults: bool) -> Vec<KernelState> {
                     path = choose_path(rng);
                 }
                 proxy = start(proxy.kernel().state.clone(), path, &objects).await;
+                is_deceived = false;
             }
             _ => {}
         }

@@ -15,7 +15,7 @@ pub(crate) use self::{
         AddrPort, Clients, Entry, FrontendEntries, FrontendSet, KnownEndpoints, Selection,
         ServerSpec, SharedChain, SharedEntry, slots,
     },
-    render::Renderer,
+    render::{Fallback, Renderer},
     settings::IpvsRouting,
     virtual_server::weight_in,
 };

@@ -155,7 +155,7 @@ fn answer(checks: &Checks, ip: IpAddr, health: &Health) -> Response {
         return server::text(server::status(false), "no Service has this port\n");
     };
     let count = local_endpoints(*check, ip).unwrap_or(0);
-    let healthy = health.report().healthy;
+    let healthy = health.serves(key);
     let body = json!({
         "service": { "namespace": key.namespace, "name": key.name },
         "localEndpoints": count,

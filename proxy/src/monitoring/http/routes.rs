@@ -63,7 +63,10 @@ impl Routes {
     }
 
     fn health(&self, endpoint: HealthEndpoint) -> Response {
-        let report = self.health.report();
+        let mut report = self.health.report();
+        if endpoint == HealthEndpoint::Livez {
+            report.healthy = self.health.is_live();
+        }
         let now = timestamp(SystemTime::now());
         let synced = report.last_synced.map(timestamp);
         let updated = match &synced {
@@ -89,14 +92,12 @@ impl Routes {
 
     fn readiness(&self) -> Response {
         let ready = self.health.report().ready;
-        text(
-            status(ready),
-            if ready {
-                "ok"
-            } else {
-                "waiting for the first full sync\n"
-            },
-        )
+        let body = match (ready, self.health.has_start_failed()) {
+            (true, _) => "ok",
+            (false, true) => "the kernel cannot be programmed; portway status says why\n",
+            (false, false) => "waiting for the first full sync\n",
+        };
+        text(status(ready), body)
     }
 }
 

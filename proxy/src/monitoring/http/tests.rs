@@ -95,7 +95,7 @@ async fn each_health_path_watches_its_own_condition() {
     assert_eq!(codes().await, [503, 200, 200]);
     health.set_node_eligible(true);
     health.queued();
-    assert_eq!(codes().await, [503, 503, 200]);
+    assert_eq!(codes().await, [503, 200, 200]);
 }
 
 #[tokio::test]

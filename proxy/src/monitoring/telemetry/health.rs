@@ -1,14 +1,21 @@
-//! Whether the proxy keeps up, by kube-proxy's rules.
+//! Whether the proxy is alive, keeps up, and has programmed each Service.
 
 use std::{
+    collections::HashSet,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant, SystemTime},
 };
+
+use crate::{model::ServiceKey, support::timer};
+
+/// Longer than the engine ever waits for `nft`.
+const LEAST_STALL: Duration = Duration::from_secs(120);
 
 /// A handle on the proxy's health; clones share it.
 #[derive(Clone, Debug)]
 pub struct Health {
     timeout: Duration,
+    stall: Duration,
     state: Arc<Mutex<HealthState>>,
 }
 
@@ -19,13 +26,17 @@ struct HealthState {
     ready: bool,
     node_ineligible: bool,
     failure: Option<String>,
+    /// When the engine began the step that it is in.
+    busy_since: Option<Instant>,
+    start_failed: bool,
+    failing: HashSet<ServiceKey>,
 }
 
 /// The proxy's health at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HealthReport {
-    /// No change has waited two sync periods. True before the first sync, so that a liveness
-    /// probe does not kill a proxy that is still listing a large cluster.
+    /// No change has waited two sync periods. As in kube-proxy, true before the first sync; but not
+    /// once that has failed.
     pub healthy: bool,
     /// The first full sync is done.
     pub ready: bool,
@@ -36,8 +47,10 @@ pub struct HealthReport {
 
 impl Health {
     pub fn new(sync_period: Duration) -> Self {
+        let timeout = sync_period.saturating_mul(2);
         Self {
-            timeout: sync_period.saturating_mul(2),
+            timeout,
+            stall: timer("STALL", timeout.max(LEAST_STALL)),
             state: Arc::default(),
         }
     }
@@ -58,11 +71,38 @@ impl Health {
         self.state().ready = ready;
     }
 
+    pub(crate) fn set_start_failed(&self, failed: bool) {
+        self.state().start_failed = failed;
+    }
+
+    pub(crate) fn has_start_failed(&self) -> bool {
+        self.state().start_failed
+    }
+
+    /// The engine begins a step, or waits for work.
+    pub(crate) fn set_busy(&self, busy: bool) {
+        self.state().busy_since = busy.then(Instant::now);
+    }
+
+    /// False if the engine is stuck, which is all that a restart can cure.
+    pub(crate) fn is_live(&self) -> bool {
+        (self.state().busy_since).is_none_or(|since| since.elapsed() < self.stall)
+    }
+
+    /// The Services with a frontend that cannot be programmed.
+    pub(crate) fn set_failing(&self, services: HashSet<ServiceKey>) {
+        self.state().failing = services;
+    }
+
+    pub(crate) fn serves(&self, key: &ServiceKey) -> bool {
+        self.is_live() && !self.state().failing.contains(key)
+    }
+
     pub fn set_node_eligible(&self, eligible: bool) {
         self.state().node_ineligible = !eligible;
     }
 
-    /// What the last sync could not do. Unlike [`HealthReport::healthy`], it tells at once.
+    /// What cannot be written or read at present. Unlike [`HealthReport::healthy`], it tells at once.
     pub fn failure(&self) -> Option<String> {
         self.state().failure.clone()
     }
@@ -76,10 +116,13 @@ impl Health {
     }
 
     fn report_at(&self, now: Instant) -> HealthReport {
+        let is_live = self.is_live();
         let state = self.state();
         let overdue = |queued| now.saturating_duration_since(queued) >= self.timeout;
         HealthReport {
-            healthy: state.last_synced.is_none() || !state.oldest_queued.is_some_and(overdue),
+            healthy: is_live
+                && !state.start_failed
+                && (state.last_synced.is_none() || !state.oldest_queued.is_some_and(overdue)),
             ready: state.ready,
             node_eligible: !state.node_ineligible,
             last_synced: state.last_synced,

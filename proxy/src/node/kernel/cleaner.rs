@@ -1,8 +1,9 @@
 //! Deletes stale conntrack entries. Finding them means listing the table, so a thread does it.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, HashSet, VecDeque},
     io,
+    net::SocketAddr,
     sync::mpsc::{self, RecvTimeoutError},
     thread::{JoinHandle, sleep},
     time::{Duration, Instant},
@@ -13,9 +14,13 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 use super::{
     cleanup::{ConntrackCleanup, FlowAction},
     conntrack,
-    conntrack::Flow,
+    conntrack::{Flow, Listed},
 };
-use crate::{model::Family, monitoring::telemetry::Metrics, support::supervisor};
+use crate::{
+    model::{Family, Socket},
+    monitoring::telemetry::Metrics,
+    support::supervisor,
+};
 
 /// The thread pauses this many times as long as a cleanup took, so churn cannot make it a hog.
 const PAUSE_FACTOR: u32 = 4;
@@ -23,40 +28,62 @@ const PAUSE_FACTOR: u32 = 4;
 const REPLY_GRACE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(5);
 
-pub(super) struct Cleaner(mpsc::Sender<ConntrackCleanup>, JoinHandle<()>);
+/// Connections, by frontend and backend.
+type Unanswered = HashSet<(Socket, SocketAddr)>;
+
+pub(super) struct Cleaner {
+    cleanups: mpsc::Sender<ConntrackCleanup>,
+    unanswered: mpsc::Sender<Unanswered>,
+    thread: JoinHandle<()>,
+}
 
 impl Cleaner {
     pub fn start(metrics: Metrics) -> io::Result<Self> {
-        let (sender, receiver) = mpsc::channel();
+        let ((cleanups, receiver), (unanswered, attempts)) = (mpsc::channel(), mpsc::channel());
         let thread = std::thread::Builder::new()
             .name("conntrack".into())
-            .spawn(move || run(&receiver, &metrics))?;
-        Ok(Self(sender, thread))
+            .spawn(move || run(&receiver, &attempts, &metrics))?;
+        Ok(Self {
+            cleanups,
+            unanswered,
+            thread,
+        })
     }
 
     pub fn submit(&self, cleanup: ConntrackCleanup) {
-        if self.0.send(cleanup).is_err() {
+        if self.cleanups.send(cleanup).is_err() {
             supervisor::ended("the conntrack thread");
         }
     }
 
+    pub fn submit_unanswered(&self, connections: Unanswered) {
+        let _ = self.unanswered.send(connections);
+        // That is what wakes the thread.
+        self.submit(ConntrackCleanup::default());
+    }
+
     /// Blocks until all that was submitted is done, or has failed.
     pub fn stop(self) {
-        drop(self.0);
-        let _ = self.1.join();
+        drop(self.cleanups);
+        let _ = self.thread.join();
     }
 }
 
 /// Flows that get a moment for their reply, in the order of their deadlines.
 type GracePeriods = VecDeque<(Instant, Family, Vec<(FlowAction, Flow)>)>;
 
-fn run(receiver: &mpsc::Receiver<ConntrackCleanup>, metrics: &Metrics) {
+fn run(
+    receiver: &mpsc::Receiver<ConntrackCleanup>,
+    attempts: &mpsc::Receiver<Unanswered>,
+    metrics: &Metrics,
+) {
+    let mut unanswered = Unanswered::new();
     let (mut cleanup, mut grace_periods) = (ConntrackCleanup::default(), GracePeriods::new());
     let left = |due: Instant| due.saturating_duration_since(Instant::now());
     let mut stopping = false;
     while !stopping {
         let timeout = match grace_periods.front() {
-            _ if !cleanup.is_empty() => Duration::ZERO,
+            _ if !cleanup.is_empty() || !unanswered.is_empty() => Duration::ZERO,
             next => next.map_or(Duration::MAX, |next| left(next.0)),
         };
         let first = receiver.recv_timeout(timeout);
@@ -64,6 +91,8 @@ fn run(receiver: &mpsc::Receiver<ConntrackCleanup>, metrics: &Metrics) {
         (first.into_iter().chain(receiver.try_iter())).for_each(|more| cleanup.absorb(more));
         let start = Instant::now();
         let cleaned = clean_now(&mut cleanup, receiver, &mut grace_periods, metrics);
+        unanswered.extend(attempts.try_iter().flatten());
+        let cleaned = cleaned.and(clean_unanswered(&mut unanswered, metrics));
         let mut pause = start.elapsed() * PAUSE_FACTOR;
         if let Some((last, ..)) = grace_periods.back().filter(|_| stopping) {
             sleep(left(*last));
@@ -90,7 +119,7 @@ fn clean_now(
         let judge = |cleanup: &ConntrackCleanup, flow: &Flow| {
             cleanup.judge(flow.frontend, flow.backend, flow.answered)
         };
-        let found = conntrack::find(family, protocol, |flow| {
+        let found = conntrack::find(family, protocol, Listed::All, |flow| {
             judge(cleanup, flow) != FlowAction::Keep
         })?;
         // A listing is slow, and can show flows to a backend that was added since it began.
@@ -109,6 +138,22 @@ fn clean_now(
     cleanup.repaired.shrink_to_fit();
     later.into_iter().for_each(|more| cleanup.absorb(more));
     cleaned
+}
+
+/// What fails stays in `unanswered`.
+fn clean_unanswered(unanswered: &mut Unanswered, metrics: &Metrics) -> io::Result<()> {
+    let kind = |(frontend, _): &(Socket, _)| (frontend.family(), frontend.protocol);
+    for (family, protocol) in BTreeSet::from_iter(unanswered.iter().map(kind)) {
+        let start = Instant::now();
+        let found = conntrack::find(family, protocol, Listed::Unanswered, |flow| {
+            !flow.answered && unanswered.contains(&(flow.frontend, flow.backend))
+        })?;
+        let found = (found.into_iter()).map(|flow| (FlowAction::DeleteUnlessAnswered, flow));
+        let deleted = delete(&Vec::from_iter(found))?;
+        metrics.conntrack_cleaned(family, start.elapsed(), deleted);
+    }
+    *unanswered = Unanswered::new();
+    Ok(())
 }
 
 fn finish(grace_periods: &mut GracePeriods, metrics: &Metrics) -> io::Result<()> {

@@ -15,9 +15,11 @@ use crate::model::{Family, Protocol, Socket};
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c.
 const GET: i32 = 1;
 const DELETE: i32 = 2;
+const CTA_STATUS: u16 = 3;
 const CTA_ID: u16 = 12;
 const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
+const CTA_STATUS_MASK: u16 = 26;
 const FILTER_ORIGINAL_FLAGS: u16 = 1;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 const TCP_ESTABLISHED: u8 = 3;
@@ -25,13 +27,20 @@ const TCP_ESTABLISHED: u8 = 3;
 /// How many translated flows are open, by where they were sent and who answers them.
 pub type OpenFlows = HashMap<Socket, HashMap<SocketAddr, u64>>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Listed {
+    All,
+    /// Before Linux 5.15, all are listed even so.
+    Unanswered,
+}
+
 /// Lists the whole table, and so blocks.
 pub fn open_flows() -> io::Result<OpenFlows> {
     let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
     let mut flows = OpenFlows::new();
     for family in Family::ALL {
         for protocol in Protocol::ALL {
-            list(&socket, family, protocol, |entry| {
+            list(&socket, family, protocol, Listed::All, |entry| {
                 if let Some((frontend, backend)) = flow(&entry)
                     && frontend.socket_addr() != backend
                     && entry.iter().all(allows_open)
@@ -62,6 +71,7 @@ fn list(
     socket: &netlink_sys::Socket,
     family: Family,
     protocol: Protocol,
+    listed: Listed,
     visit: impl FnMut(Vec<ConntrackAttribute>),
 ) -> io::Result<()> {
     let filter = [
@@ -72,7 +82,13 @@ fn list(
     .concat();
     let protocol = Tuple::Proto(vec![ProtoTuple::Protocol(protocol.number().into())]);
     let tuple = ConntrackAttribute::CtaTupleOrig(vec![protocol]);
-    let list = request(GET, family, &[tuple]).bytes(CTA_FILTER | NLA_F_NESTED, &filter);
+    let mut list = request(GET, family, &[tuple]).bytes(CTA_FILTER | NLA_F_NESTED, &filter);
+    if listed == Listed::Unanswered {
+        let mask = Status::SeenReply.bits().to_be_bytes();
+        list = list
+            .bytes(CTA_STATUS, &[0; 4])
+            .bytes(CTA_STATUS_MASK, &mask);
+    }
     exchange(socket, &list, NLM_F_DUMP, visit)
 }
 
@@ -121,11 +137,12 @@ impl Flow {
 pub(super) fn find(
     family: Family,
     protocol: Protocol,
+    listed: Listed,
     wanted: impl Fn(&Flow) -> bool,
 ) -> io::Result<Vec<Flow>> {
     let socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
     let mut found = Vec::new();
-    list(&socket, family, protocol, |mut entry| {
+    list(&socket, family, protocol, listed, |mut entry| {
         let Some((frontend, backend)) = flow(&entry) else {
             return;
         };

@@ -1,17 +1,23 @@
 //! The real kernel.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, HashSet},
+    io,
+    net::{IpAddr, SocketAddr},
+};
 
+use futures::FutureExt;
 use portway_ipvs::{self as ipvs, Request, ServerEntry, ServiceEntry, ServiceId};
 use portway_nft::{self as nft, Change, Element, Layout, Set};
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::{
-    ConntrackCleanup, Interfaces, Kernel, NodeAddresses, Notifications, Routing, TABLE, Topology,
-    cleaner::Cleaner, routing::InstalledRoute,
+    ConntrackCleanup, Interfaces, Kernel, NodeAddresses, Notifications, OpenFlows, Routing, TABLE,
+    Topology, affinity::AffinityCleaner, cleaner::Cleaner, open_flows, routing::InstalledRoute,
 };
 use crate::{
-    desired::datapath::Route, monitoring::telemetry::Metrics, node::kernel::prepare_scheduler,
-    support::timer,
+    desired::datapath::Route, model::Socket, monitoring::telemetry::Metrics,
+    node::kernel::prepare_scheduler, support::timer,
 };
 
 pub struct Linux {
@@ -19,6 +25,8 @@ pub struct Linux {
     ipvs: Option<ipvs::Client>,
     routing: Routing,
     cleaner: Option<Cleaner>,
+    affinity: AffinityCleaner,
+    listing: Option<JoinHandle<io::Result<OpenFlows>>>,
     interfaces: Interfaces,
     topology: Topology,
     /// The routes that were on the loopback device when they were last listed.
@@ -32,6 +40,8 @@ impl Linux {
         let mut table = nft::Table::open(TABLE)?;
         table.patience = timer("NFT_TIMEOUT", table.patience);
         Ok(Self {
+            affinity: AffinityCleaner::start(table.sibling()?)?,
+            listing: None,
             table,
             ipvs,
             routing: Routing::open()?,
@@ -105,6 +115,10 @@ impl Kernel for Linux {
 
     fn set_names(&mut self) -> Result<Vec<String>, nft::Error> {
         self.table.set_names()
+    }
+
+    fn active_chains(&mut self) -> Result<Vec<String>, nft::Error> {
+        self.table.active_chains()
     }
 
     fn elements<T: Ord>(
@@ -210,5 +224,22 @@ impl Kernel for Linux {
         if let Some(cleaner) = &self.cleaner {
             cleaner.submit(cleanup);
         }
+    }
+
+    fn sweep_unanswered(&mut self, connections: HashSet<(Socket, SocketAddr)>) {
+        if let Some(cleaner) = &self.cleaner {
+            cleaner.submit_unanswered(connections);
+        }
+    }
+
+    fn forget_clients(&mut self, gone: HashSet<(Socket, SocketAddr)>) {
+        self.affinity.submit(gone);
+    }
+
+    fn poll_open_flows(&mut self) -> Option<io::Result<OpenFlows>> {
+        let listing = (self.listing).get_or_insert_with(|| spawn_blocking(open_flows));
+        let joined = listing.now_or_never()?;
+        self.listing = None;
+        Some(joined.unwrap_or_else(|error| Err(error.into())))
     }
 }

@@ -1,5 +1,6 @@
 //! The kernel's interfaces, behind one trait so that the reconciler can also run on a fake.
 
+mod affinity;
 mod bridges;
 mod cleaner;
 mod cleanup;
@@ -14,7 +15,11 @@ mod notifications;
 mod routing;
 mod rules;
 
-use std::net::IpAddr;
+use std::{
+    collections::HashSet,
+    io,
+    net::{IpAddr, SocketAddr},
+};
 
 pub use cleanup::{ConntrackCleanup, Stale};
 pub use conntrack::{OpenFlows, open_flows};
@@ -28,7 +33,7 @@ use portway_ipvs::{self as ipvs, RealServer, Request, ServerEntry, ServiceEntry,
 use portway_nft::{self as nft, Change, Element, Layout, Set};
 pub use routing::Routing;
 
-use crate::desired::datapath::Route;
+use crate::{desired::datapath::Route, model::Socket};
 
 /// Our nftables table, of the `inet` family.
 pub const TABLE: &str = "portway";
@@ -43,6 +48,9 @@ pub trait Kernel {
     async fn ensure(&mut self, layout: &Layout) -> Result<bool, nft::Error>;
     fn trim(&mut self, layout: &Layout) -> Result<bool, nft::Error>;
     fn set_names(&mut self) -> Result<Vec<String>, nft::Error>;
+    fn active_chains(&mut self) -> Result<Vec<String>, nft::Error> {
+        Err(io::Error::from(io::ErrorKind::Unsupported).into())
+    }
     fn elements<T: Ord>(
         &mut self,
         set: &Set,
@@ -82,6 +90,15 @@ pub trait Kernel {
 
     /// Deletes conntrack entries, in the background.
     fn sweep(&mut self, cleanup: ConntrackCleanup);
+    /// Does the same for the connections from a frontend to a backend that have had no answer.
+    fn sweep_unanswered(&mut self, _: HashSet<(Socket, SocketAddr)>) {}
+    /// Makes affinity forget the clients of these backends, and of all that have left their
+    /// frontend, in the background.
+    fn forget_clients(&mut self, _: HashSet<(Socket, SocketAddr)>) {}
+    /// Starts to list the open flows in the background. A later call returns them.
+    fn poll_open_flows(&mut self) -> Option<io::Result<OpenFlows>> {
+        Some(Ok(OpenFlows::new()))
+    }
 }
 
 /// What the engine needs of a kernel besides: the node's own addresses.

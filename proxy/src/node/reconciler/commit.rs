@@ -4,13 +4,45 @@ use std::time::Instant;
 
 use super::{Reconciler, SyncReport, report::Scope, table::Stage};
 use crate::{
-    desired::datapath::{IpvsRouting, ruleset::Spared},
+    desired::datapath::{
+        Fallback, IpvsRouting,
+        ruleset::{Need, Spared},
+    },
     node::kernel::Kernel,
 };
+
+/// The kernel takes long to undo a transaction, so new work is halved only enough to find a few bad
+/// frontends among many. A retry has few, and must not blame one for another's failure.
+const SPLITS_OF_CHANGES: usize = 32;
+const SPLITS_OF_RETRIES: usize = 128;
 
 impl<K: Kernel> Reconciler<K> {
     /// Whatever fails stays staged, and holds up only its own frontend.
     pub async fn commit(&mut self, report: &mut SyncReport) {
+        self.failures.record(report);
+        self.failures.release_all();
+        self.write(SPLITS_OF_RETRIES, report).await;
+    }
+
+    /// When [`Self::retry`] next has something to do.
+    pub(crate) fn next_retry(&self) -> Option<Instant> {
+        self.failures.next_due()
+    }
+
+    /// Tries some of the failed writes that are due again.
+    pub(crate) async fn retry(&mut self, now: Instant, report: &mut SyncReport) {
+        self.failures.release_due(now);
+        self.write(SPLITS_OF_RETRIES, report).await;
+    }
+
+    /// Passes over what has failed and has not changed since.
+    pub(crate) async fn commit_changes(&mut self, report: &mut SyncReport) {
+        self.write(SPLITS_OF_CHANGES, report).await;
+    }
+
+    async fn write(&mut self, splits: usize, report: &mut SyncReport) {
+        report.splits = splits;
+        self.failures.begin(report);
         self.prepare(report).await;
         if self.servers.is_settled() && self.routes.is_settled() {
             self.table
@@ -32,19 +64,33 @@ impl<K: Kernel> Reconciler<K> {
         // still find their masquerading at the next hook.
         self.table
             .write(&mut self.kernel, Stage::Clear..=Stage::Clear, report);
+        self.failures.end(report);
+        if !self.failures.is_empty() {
+            self.close_unfiltered(report).await;
+            self.failures.record(report);
+        }
 
+        self.clean_up_flows(report);
+        for frontend in std::mem::take(&mut self.servers.requeue) {
+            let owner = self.owner(frontend).or(self.waiting.get(&frontend));
+            report.restage.extend(owner.cloned());
+        }
+    }
+
+    fn clean_up_flows(&mut self, report: &SyncReport) {
         let mut cleanup = self.flows.take(|frontend| {
             let is_pending = self.table.is_pending(frontend) || self.servers.is_pending(frontend);
             !is_pending && !self.servers.is_draining(frontend)
         });
-        if report.is_node_wide() {
+        if report.is_node_wide() || report.is_blocked(Scope::Chains) {
             self.flows.damaged = true;
         } else {
             let repaired = std::mem::take(&mut self.flows.damaged);
             if repaired {
                 cleanup.repaired.extend(self.frontends.keys());
             }
-            let ranges = (self.table.ranges.as_ref()).map_or(&[][..], |ranges| &ranges.services);
+            let ranges = self.table.chains.ranges.as_ref();
+            let ranges = ranges.map_or(&[][..], |ranges| &ranges.services);
             if repaired || self.flows.guarded != ranges {
                 self.flows.guarded = ranges.to_vec();
                 cleanup.guarded.extend(ranges);
@@ -53,28 +99,43 @@ impl<K: Kernel> Reconciler<K> {
         if !cleanup.is_empty() {
             self.kernel.sweep(cleanup);
         }
-        for frontend in std::mem::take(&mut self.servers.requeue) {
-            let owner = self
-                .frontends
-                .get(&frontend)
-                .and_then(|state| state.owner.as_ref());
-            report
-                .restage
-                .extend(owner.or(self.waiting.get(&frontend)).cloned());
-        }
     }
 
-    /// Puts in place what elements, routes and virtual servers rely on.
+    /// Puts in place what elements, routes and virtual servers rely on, and blocks the frontends
+    /// for which that cannot be done.
     async fn prepare(&mut self, report: &mut SyncReport) {
         let routing = self.routing();
-        let grown = self
-            .table
-            .grow(&mut self.kernel, &self.settings, routing)
+        (self.table.chains)
+            .grow(&mut self.kernel, &self.settings, routing, report)
             .await;
-        report.check(Scope::Table, grown);
         if routing != IpvsRouting::Nothing {
             self.write_rule_and_link(routing, report).await;
         }
+
+        self.failures.record(report);
+        if !self.failures.is_empty() {
+            for frontend in self.table.pending().chain(self.servers.pending()) {
+                let unmet = Vec::from_iter(self.unmet_needs(frontend));
+                let can_avoid =
+                    |need: &Need| self.is_refused(*need) && Fallback::without(*need).is_some();
+                if unmet.iter().any(can_avoid) {
+                    report.restage.extend(self.owner(frontend).cloned());
+                }
+                if !unmet.is_empty() {
+                    report.block(Scope::Frontend(frontend));
+                }
+            }
+        }
+        let chains = &self.table.chains;
+        if chains.missed.needs().any(|need| chains.has(need)) {
+            let may_return = |needs: &[Need]| needs.iter().any(|need| chains.has(*need));
+            let services = self.fallbacks.iter().filter(|(_, needs)| may_return(needs));
+            report.restage.extend(services.map(|(key, _)| key.clone()));
+        }
+    }
+
+    pub(super) fn is_refused(&self, need: Need) -> bool {
+        self.failures.get(Scope::Need(need)).is_some() && !self.table.chains.has(need)
     }
 
     pub(super) fn routing(&self) -> IpvsRouting {
@@ -93,7 +154,9 @@ impl<K: Kernel> Reconciler<K> {
         wanted: IpvsRouting,
         report: &mut SyncReport,
     ) -> bool {
-        if self.rule_and_link == Some(wanted) || matches!(self.table.spared, Spared::Everything) {
+        if self.rule_and_link == Some(wanted)
+            || matches!(self.table.chains.spared, Spared::Everything)
+        {
             return false;
         }
         let mark = (wanted == IpvsRouting::Fwmark).then_some(self.settings.steering_mark);
@@ -102,7 +165,10 @@ impl<K: Kernel> Reconciler<K> {
             .plumb(wanted != IpvsRouting::Nothing, mark)
             .await;
         let wrote = matches!(result, Ok(true));
-        self.rule_and_link = report.check(Scope::Node, result).then_some(wanted);
+        self.rule_and_link = report.check(Scope::Routing, result).then_some(wanted);
+        if self.rule_and_link.is_some() {
+            self.failures.clear(Scope::Routing);
+        }
         wrote
     }
 
@@ -110,15 +176,9 @@ impl<K: Kernel> Reconciler<K> {
         let mut routes = self.routes.pending(adding);
         // An address must not become local before its guard is in place, nor stop being local
         // while the table still claims it.
-        routes.retain(|route| !report.blocks_address(route.address));
-        if routes.is_empty() {
-            return;
-        }
-        let results = self.kernel.write_routes(&routes, adding).await;
-        for (route, result) in routes.into_iter().zip(results) {
-            if report.check(Scope::Address(route.address), result) {
-                self.routes.set_present(route, adding);
-            }
-        }
+        routes.retain(|route| {
+            !report.blocks_address(route.address) && (!adding || self.is_guarded(*route))
+        });
+        self.send_routes(&routes, adding, report).await;
     }
 }

@@ -1,8 +1,9 @@
 //! Decides which conntrack entries have gone stale.
 
 use std::{
-    collections::{HashMap, VecDeque},
-    time::Instant,
+    collections::{HashMap, HashSet, VecDeque},
+    net::SocketAddr,
+    time::{Duration, Instant},
 };
 
 use ipnet::IpNet;
@@ -12,6 +13,9 @@ use crate::{
     model::{Protocol, Socket},
     node::kernel::{ConntrackCleanup, Stale},
 };
+
+/// A connection that has had no answer for this long is not merely being set up.
+const HANDSHAKE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Flows {
@@ -24,6 +28,10 @@ pub(super) struct Flows {
     deadlines: HashMap<(Socket, AddrPort), Instant>,
     /// The same, in order, with those that were since called off.
     queue: VecDeque<(Instant, Socket, AddrPort)>,
+    /// When to delete the unanswered connections to a backend that takes no new ones.
+    unanswered: VecDeque<(Instant, Socket, AddrPort)>,
+    /// An earlier run may have left connections to backends that are gone.
+    pub are_inherited: bool,
 }
 
 impl Flows {
@@ -66,6 +74,30 @@ impl Flows {
             self.deadlines.insert((frontend, target), deadline);
             self.queue.push_back((deadline, frontend, target));
         }
+    }
+
+    /// A client that tries again from one port would keep what its first attempt got. That is the
+    /// frontend itself, if it was not yet translated.
+    pub fn follow_attempts(&mut self, frontend: Socket, dead_ends: impl Iterator<Item = AddrPort>) {
+        let due = Instant::now() + HANDSHAKE;
+        (self.unanswered).extend(dead_ends.map(|target| (due, frontend, target)));
+    }
+
+    pub fn take_unanswered(
+        &mut self,
+        now: Instant,
+        is_pending: impl Fn(Socket) -> bool,
+    ) -> HashSet<(Socket, SocketAddr)> {
+        let count = self.unanswered.partition_point(|(due, ..)| *due <= now);
+        let mut taken = HashSet::new();
+        for (_, frontend, target) in Vec::from_iter(self.unanswered.drain(..count)) {
+            match is_pending(frontend) {
+                true => self.follow_attempts(frontend, [target].into_iter()),
+                false => drop(taken.insert((frontend, target.into()))),
+            }
+        }
+        self.unanswered.shrink_to(2 * self.unanswered.len());
+        taken
     }
 
     /// Moves what is overdue into the next conntrack cleanup, unless its backend is known again.

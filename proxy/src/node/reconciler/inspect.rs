@@ -80,7 +80,7 @@ impl<K: Kernel> Reconciler<K> {
         auxiliaries.into_iter().collect()
     }
 
-    fn dnat_targets(&self, frontend: Socket) -> impl Iterator<Item = Socket> {
+    pub(super) fn dnat_targets(&self, frontend: Socket) -> impl Iterator<Item = Socket> {
         (self.table.entries(frontend).iter()).filter_map(move |entry| match entry {
             Entry::DnatToServer(_, to) => Some(Socket::new(to.address, to.port, frontend.protocol)),
             _ => None,
@@ -91,6 +91,10 @@ impl<K: Kernel> Reconciler<K> {
     pub fn qualify(&self, plan: &mut ServicePlan) {
         let limitations = self.renderer(false).limitations(plan);
         let mut warnings = BTreeSet::from_iter(limitations);
+        let mut frontends = plan.ports.iter().flat_map(|port| &port.fronts);
+        if let Some(owner) = frontends.find_map(|frontend| self.owner(frontend.socket)) {
+            warnings.extend(self.fallback_warnings(owner));
+        }
         for port in &mut plan.ports {
             let taken = (port.fronts)
                 .extract_if(.., |frontend| self.waiting.contains_key(&frontend.socket));

@@ -1,29 +1,34 @@
 //! The only writer of portway's kernel entries. Plans are staged, then committed in an order that never
 //! exposes a frontend without its filters or leaves one without a backend.
 
+mod closing;
 mod commit;
+mod failures;
 mod flows;
 mod inspect;
 mod ref_counts;
 mod report;
 mod resync;
 mod servers;
+mod staging;
+mod status;
 mod table;
 
-use std::{collections::HashSet, net::SocketAddr, sync::Arc, time::Instant};
+use std::{collections::HashSet, net::SocketAddr, sync::Arc};
 
 pub use inspect::{Fact, Facts, Subject, actual};
 pub use report::{Repairs, SyncReport};
+pub(crate) use status::{FrontendStatus, Summary};
 
 use crate::{
     desired::{
         datapath::{
-            Entry, FrontendEntries, FrontendSet, IpvsRouting, KnownEndpoints, NodeSettings, Ranges,
-            Renderer, Route, RouteKind, ServerSpec, SharedEntry,
+            IpvsRouting, KnownEndpoints, NodeSettings, Ranges, Route, RouteKind, SharedEntry,
+            ruleset::Need,
         },
-        plan::{Rotation, ServicePlan},
+        plan::Rotation,
     },
-    model::{DataPath, Origin, Protocol, ServiceKey, Socket, Warning},
+    model::{DataPath, ServiceKey, Socket},
     node::kernel::Kernel,
     support::collections::HashMap,
 };
@@ -43,6 +48,9 @@ pub struct Reconciler<K> {
     pub(crate) expects_ipvs: bool,
     limits: HashMap<ServiceKey, Vec<Limit>>,
     presumed: HashMap<ServiceKey, Vec<(Socket, SocketAddr)>>,
+    /// What the kernel has refused, and a Service does without.
+    fallbacks: HashMap<ServiceKey, Vec<Need>>,
+    failures: failures::Failures,
     table: table::Table,
     routes: ref_counts::RefCounts<Route>,
     servers: servers::VirtualServers,
@@ -81,22 +89,24 @@ impl<K: Kernel> Reconciler<K> {
         ranges: Ranges,
     ) -> anyhow::Result<Self> {
         let mut table = table::Table::default();
-        table.configured_ranges = ranges;
+        table.chains.configured_ranges = ranges;
         let frontends = table.adopt(&mut kernel)?;
         let mut routes =
             ref_counts::RefCounts::counting(|route: &Route| route.kind == RouteKind::Steering);
         let found = kernel.routes().await?;
         routes.adopt(found.iter().map(|(route, _)| *route).collect());
         // Their frontends must work before any Service is listed.
-        for (route, _) in found
-            .iter()
-            .filter(|(route, _)| route.kind == RouteKind::Steering)
-        {
-            table.shared.presume(SharedEntry::External(route.address));
+        for (route, _) in &found {
+            table.shared.presume(match route.kind {
+                RouteKind::Local => SharedEntry::Owned(route.address),
+                RouteKind::Steering => SharedEntry::External(route.address),
+            });
         }
         routes.observe_with_validity(found);
         let mut servers = servers::VirtualServers::default();
         servers.observe(&mut kernel).await?;
+        let mut flows = flows::Flows::default();
+        flows.are_inherited = !frontends.is_empty();
         Ok(Self {
             kernel,
             expects_ipvs: settings.path == DataPath::Ipvs,
@@ -111,10 +121,12 @@ impl<K: Kernel> Reconciler<K> {
             inheritance: Arc::default(),
             limits: HashMap::default(),
             presumed: HashMap::default(),
+            fallbacks: HashMap::default(),
+            failures: failures::Failures::default(),
             table,
             routes,
             servers,
-            flows: flows::Flows::default(),
+            flows,
             rule_and_link: None,
             pruned: false,
         })
@@ -126,207 +138,11 @@ impl<K: Kernel> Reconciler<K> {
 
     /// Call it before the first commit.
     pub(crate) fn set_accept_mark(&mut self, mark: Option<u32>) {
-        self.table.accept_mark = mark;
+        self.table.chains.accept_mark = mark;
     }
 
     pub fn set_ranges(&mut self, ranges: Ranges) {
-        self.table.ranges = Some(ranges);
-    }
-
-    /// Makes a plan the desired state of its Service, and returns what this node cannot do of it.
-    pub fn stage(&mut self, key: &ServiceKey, plan: &ServicePlan) -> Vec<Warning> {
-        let renderer = self.renderer(key.origin == Origin::Manifest);
-        let (mut warnings, ports) = (renderer.limitations(plan), renderer.render(plan));
-        let uses_ipvs = renderer.uses_ipvs(plan);
-
-        self.waiting.retain(|_, waiter| waiter != key);
-        let (mut held, mut limits) = (Vec::new(), Vec::new());
-        for (port, frontends) in plan.ports.iter().zip(ports) {
-            let first = held.len();
-            for (frontend, mut desired) in frontends {
-                if self.may_take(frontend, &mut desired) {
-                    self.hold(frontend, Some(key), desired);
-                    held.push(frontend);
-                } else {
-                    self.waiting.insert(frontend, key.clone());
-                    warnings.push(inspect::taken_by_another_program(frontend));
-                }
-            }
-            let limit = port.max_connections.filter(|_| uses_ipvs);
-            limits.extend(limit.map(|connections| Limit {
-                connections,
-                frontends: held[first..].to_vec(),
-            }));
-        }
-
-        held.sort_unstable();
-        for frontend in self.services.remove(key).unwrap_or_default() {
-            // Another Service may have won the frontend since.
-            let still_its = self
-                .frontends
-                .get(&frontend)
-                .is_some_and(|state| state.owner.as_ref() == Some(key));
-            if still_its && held.binary_search(&frontend).is_err() {
-                if plan.ceded.contains(&frontend) {
-                    self.servers.cede(frontend);
-                }
-                self.hold(frontend, None, FrontendEntries::default());
-            }
-        }
-        if !held.is_empty() {
-            self.services.insert(key.clone(), held.into());
-        }
-        set_list(&mut self.limits, key, limits);
-        set_list(&mut self.presumed, key, plan.presumed.clone());
-        warnings
-    }
-
-    fn renderer(&self, trusted: bool) -> Renderer<'_> {
-        Renderer {
-            path: self.settings.path,
-            trusted,
-            missing_schedulers: &self.servers.missing,
-            current: self.table.wanted(),
-        }
-    }
-
-    /// Lets go of what an earlier run left and no Service has been staged for. Only the first call
-    /// does anything, and it returns true.
-    pub fn prune(&mut self) -> bool {
-        if std::mem::replace(&mut self.pruned, true) {
-            return false;
-        }
-        self.servers.cede_untagged();
-        for frontend in self.orphans().collect::<Vec<_>>() {
-            self.hold(frontend, None, FrontendEntries::default());
-        }
-        self.drain_unwanted_servers();
-        self.table.shared.release_adopted();
-        self.routes.release_adopted();
-        true
-    }
-
-    /// The frontends that an earlier run left and no Service has been staged for.
-    pub fn orphans(&self) -> impl Iterator<Item = Socket> {
-        let unowned = self
-            .frontends
-            .iter()
-            .filter(|(_, state)| state.owner.is_none());
-        unowned.map(|(frontend, _)| *frontend)
-    }
-
-    fn drain_unwanted_servers(&mut self) {
-        if self.pruned {
-            self.servers
-                .unwanted()
-                .into_iter()
-                .for_each(|frontend| self.set_server(frontend, None));
-        }
-    }
-
-    /// Whether a frontend is free of other programs' virtual servers.
-    fn may_take(&self, frontend: Socket, desired: &mut FrontendEntries) -> bool {
-        let Some(spec) = desired
-            .server
-            .as_mut()
-            .filter(|_| self.servers.is_foreign(frontend))
-        else {
-            return true;
-        };
-        let route = Route {
-            address: frontend.address,
-            kind: RouteKind::Local,
-        };
-        let was_on_ipvs = self.routes.is_present(route)
-            || (self.table.entries(frontend)).contains(&Entry::InSet(FrontendSet::FwmarkRouted));
-        // An earlier run served it with IPVS, or kube-proxy bound its address for a Service.
-        spec.adoptable |= was_on_ipvs
-            && self
-                .frontends
-                .get(&frontend)
-                .is_some_and(|state| state.owner.is_none())
-            || self.servers.is_adopting(frontend)
-            || self.inheritance.contains(&frontend)
-            || self.kernel.is_bound_by_kube_proxy(frontend.address);
-        spec.adoptable
-    }
-
-    /// Replaces all that is held for a frontend. With no owner, the frontend is given up.
-    fn hold(&mut self, frontend: Socket, owner: Option<&ServiceKey>, desired: FrontendEntries) {
-        let FrontendEntries {
-            entries,
-            shared,
-            route,
-            server,
-            known,
-        } = desired;
-        let old = self.frontends.remove(&frontend).unwrap_or_default();
-        let known_before = old.owner.is_some().then_some(&old.known);
-        let translated = old.translated || self.table.translates(frontend);
-        if frontend.protocol == Protocol::Udp {
-            self.flows.follow_datagrams(frontend, known_before, &known);
-        } else if owner.is_some() && translated {
-            let before: Vec<_> = match known_before {
-                Some(before) => before.0.iter().map(|(target, _)| *target).collect(),
-                None => self.table.backends(frontend).collect(),
-            };
-            let gone = before.into_iter().filter(|target| !known.contains(*target));
-            self.flows
-                .follow_streams(frontend, gone, Instant::now() + self.settings.drain_timeout);
-        }
-
-        self.table.set(frontend, entries);
-        shared
-            .iter()
-            .for_each(|entry| self.table.shared.acquire(*entry));
-        route.inspect(|route| self.routes.acquire(*route));
-        self.set_server(frontend, server);
-        old.shared
-            .iter()
-            .for_each(|entry| self.table.shared.release(*entry));
-        if let Some(kind) = old.route {
-            let address = frontend.address;
-            self.routes.release(Route { address, kind });
-        }
-        if owner.is_some() {
-            self.frontends.insert(
-                frontend,
-                FrontendState {
-                    owner: owner.cloned(),
-                    shared: shared.into(),
-                    route: route.map(|route| route.kind),
-                    known,
-                    translated,
-                },
-            );
-        }
-    }
-
-    fn set_server(&mut self, frontend: Socket, spec: Option<ServerSpec>) {
-        if spec.is_some() {
-            self.stop_draining(frontend);
-        } else if self.servers.exists(frontend) && !self.draining.contains_key(&frontend) {
-            let address = frontend.address;
-            let routes =
-                [RouteKind::Local, RouteKind::Steering].map(|kind| Route { address, kind });
-            if let Some(route) = routes
-                .into_iter()
-                .find(|route| self.routes.is_present(*route))
-            {
-                (draining_needs(frontend, route))
-                    .for_each(|entry| self.table.shared.acquire(entry));
-                self.routes.acquire(route);
-                self.draining.insert(frontend, route);
-            }
-        }
-        self.servers.set(frontend, spec);
-    }
-
-    fn stop_draining(&mut self, frontend: Socket) {
-        if let Some(route) = self.draining.remove(&frontend) {
-            draining_needs(frontend, route).for_each(|entry| self.table.shared.release(entry));
-            self.routes.release(route);
-        }
+        self.table.chains.ranges = Some(ranges);
     }
 }
 
@@ -352,25 +168,5 @@ impl<K> Rotation for Reconciler<K> {
             .filter(|(at, _)| *at == frontend)
             .map(|(_, backend)| *backend)
             .collect()
-    }
-}
-
-/// The elements that a draining frontend keeps along with its route.
-fn draining_needs(frontend: Socket, route: Route) -> impl Iterator<Item = SharedEntry> {
-    let needs = match route.kind {
-        RouteKind::Local => vec![SharedEntry::Owned(frontend.address)],
-        RouteKind::Steering => vec![
-            SharedEntry::External(frontend.address),
-            SharedEntry::Draining(frontend),
-        ],
-    };
-    needs.into_iter()
-}
-
-/// Keeps no empty list.
-fn set_list<T>(lists: &mut HashMap<ServiceKey, Vec<T>>, key: &ServiceKey, list: Vec<T>) {
-    lists.remove(key);
-    if !list.is_empty() {
-        lists.insert(key.clone(), list);
     }
 }

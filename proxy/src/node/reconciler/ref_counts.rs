@@ -68,6 +68,11 @@ impl<K: Copy + Eq + Hash> RefCounts<K> {
         self.counts.get(&key).is_some_and(|count| count.present)
     }
 
+    /// The entries that are wanted or present.
+    pub fn keys(&self) -> impl Iterator<Item = K> {
+        self.counts.keys().copied()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.counts.is_empty()
     }

@@ -1,21 +1,41 @@
 //! What came of a sync.
 
-use std::{collections::HashSet, fmt::Display, net::IpAddr};
+use std::{collections::HashSet, fmt::Display, net::IpAddr, sync::Arc};
 
-use crate::model::{ServiceKey, Socket};
+use crate::{
+    desired::datapath::ruleset::Need,
+    model::{ServiceKey, Socket},
+};
 
 /// The messages of a sync that fails everywhere would otherwise fill the log.
 const MAX_MESSAGES: usize = 5;
-/// How often a sync may halve a failed transaction: enough to find a few bad frontends among many.
-const MAX_SPLITS: usize = 128;
 
 /// What a failed write holds up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Scope {
-    Frontend(Socket),
+    /// Every change of the chains.
+    Chains,
+    /// The link and the routing rule.
+    Routing,
+    Need(Need),
     Address(IpAddr),
+    Hairpin(IpAddr),
+    Frontend(Socket),
+    /// Nothing in particular: the table is not known to be as thought.
     Table,
+    /// The same for the routes and IPVS.
     Node,
+}
+
+impl Scope {
+    /// Puts before an error what it is about.
+    pub fn describe(self, error: &str) -> String {
+        match self {
+            Self::Frontend(frontend) => format!("{frontend}: {error}"),
+            Self::Address(address) | Self::Hairpin(address) => format!("{address}: {error}"),
+            _ => error.to_owned(),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -27,9 +47,18 @@ pub struct SyncReport {
     /// Services to stage again, because the kernel turned out to lack or hold something.
     pub restage: Vec<ServiceKey>,
     pub repairs: Repairs,
+    /// The first failure of [`Scope::Table`] or [`Scope::Node`].
+    pub(crate) doubt: Option<Arc<str>>,
+    /// Something failed in a new way, perhaps because the kernel is not as thought.
+    pub(crate) has_new_failure: bool,
+    /// Those that the reconciler has yet to put on record.
+    pub(super) errors: Vec<(Scope, Arc<str>)>,
     failed: HashSet<Scope>,
+    /// What the current commit passes over.
+    blocked: HashSet<Scope>,
     addresses: HashSet<IpAddr>,
-    splits: usize,
+    /// How often the commit may still halve a failed transaction.
+    pub(super) splits: usize,
 }
 
 /// How many entries were found changed by someone else.
@@ -43,11 +72,28 @@ pub struct Repairs {
 impl SyncReport {
     /// Whether something failed that is not one Service's alone.
     pub fn is_node_wide(&self) -> bool {
-        self.has_table_failure() || self.failed.contains(&Scope::Node)
+        self.has_table_failure()
+            || self.failed.contains(&Scope::Node)
+            || self.failed.contains(&Scope::Routing)
     }
 
     pub fn has_table_failure(&self) -> bool {
-        self.failed.contains(&Scope::Table)
+        self.failed.contains(&Scope::Table) || self.failed.contains(&Scope::Chains)
+    }
+
+    /// Starts a commit that passes over `waiting`.
+    pub(super) fn begin(&mut self, waiting: impl Iterator<Item = Scope>) {
+        (self.blocked, self.addresses) = Default::default();
+        waiting.for_each(|scope| self.block(scope));
+    }
+
+    pub(super) fn block(&mut self, scope: Scope) {
+        self.blocked.insert(scope);
+        self.addresses.extend(match scope {
+            Scope::Frontend(frontend) => Some(frontend.address),
+            Scope::Address(address) => Some(address),
+            _ => None,
+        });
     }
 
     pub(super) fn fail(&mut self, scope: Scope, error: impl Display) {
@@ -59,23 +105,24 @@ impl SyncReport {
         scopes: impl IntoIterator<Item = Scope>,
         error: impl Display,
     ) {
-        let mut subject = String::new();
-        for scope in scopes {
+        let error: Arc<str> = format!("{error:#}").into();
+        for (index, scope) in scopes.into_iter().enumerate() {
+            if index == 0 && self.messages.len() < MAX_MESSAGES {
+                self.messages.push(scope.describe(&error));
+            }
             self.failed.insert(scope);
-            let (address, name): (_, &dyn Display) = match &scope {
-                Scope::Frontend(frontend) => (frontend.address, frontend),
-                Scope::Address(address) => (*address, address),
-                Scope::Table | Scope::Node => continue,
-            };
-            self.addresses.insert(address);
-            if subject.is_empty() {
-                subject = format!("{name}: ");
+            match scope {
+                Scope::Table | Scope::Node => drop(self.doubt.get_or_insert(error.clone())),
+                _ => self.fail_quietly(scope, error.clone()),
             }
         }
         self.failures += 1;
-        if self.messages.len() < MAX_MESSAGES {
-            self.messages.push(format!("{subject}{error:#}"));
-        }
+    }
+
+    /// For what is to be tried again, though nothing waits for it.
+    pub(super) fn fail_quietly(&mut self, scope: Scope, error: Arc<str>) {
+        self.block(scope);
+        self.errors.push((scope, error));
     }
 
     /// Records the error, if any, and returns whether there was none.
@@ -83,22 +130,27 @@ impl SyncReport {
         result.map_err(|error| self.fail(scope, error)).is_ok()
     }
 
-    /// Whether a frontend, or its whole address, has failed.
+    pub(super) fn is_blocked(&self, scope: Scope) -> bool {
+        self.blocked.contains(&scope)
+    }
+
+    /// Whether a frontend, or its whole address, is passed over.
     pub(super) fn blocks(&self, frontend: Socket) -> bool {
-        self.failed.contains(&Scope::Frontend(frontend)) || self.blocks_address(frontend.address)
+        self.is_blocked(Scope::Frontend(frontend)) || self.blocks_address(frontend.address)
     }
 
     pub(super) fn blocks_address(&self, address: IpAddr) -> bool {
-        self.failed.contains(&Scope::Address(address))
+        self.is_blocked(Scope::Address(address))
     }
 
-    /// Whether anything on an address has failed.
+    /// Whether anything on an address is passed over.
     pub(super) fn touches(&self, address: IpAddr) -> bool {
         self.addresses.contains(&address)
     }
 
     pub(super) fn may_split(&mut self) -> bool {
-        self.splits += 1;
-        self.splits <= MAX_SPLITS
+        let left = self.splits.checked_sub(1);
+        self.splits = left.unwrap_or(0);
+        left.is_some()
     }
 }

@@ -20,19 +20,19 @@ impl<K: Kernel> Reconciler<K> {
     /// Reads our table again. The next commit corrects its elements.
     pub async fn observe_table(&mut self, report: &mut SyncReport) {
         let routing = self.routing();
-        let was_current = self.table.is_current(&self.settings, routing);
+        let was_current = self.table.chains.is_current(&self.settings, routing);
         match self.table.observe(&mut self.kernel) {
             Ok(wrong) => self.found(wrong, &mut report.repairs.nftables),
-            Err(error) => return report.fail(Scope::Table, error),
+            Err(error) => report.fail(Scope::Table, error),
         }
-        let grown = self
-            .table
-            .grow(&mut self.kernel, &self.settings, routing)
+        // The chains may be gone, which must be found out now.
+        self.failures.release(Scope::Chains);
+        self.failures.begin(report);
+        let rewritten = (self.table.chains)
+            .grow(&mut self.kernel, &self.settings, routing, report)
             .await;
-        let rewritten = matches!(grown, Ok(true) | Err(portway_nft::Error::Busy));
         let wrong = usize::from(rewritten && was_current);
         self.found(wrong, &mut report.repairs.nftables);
-        report.check(Scope::Table, grown);
     }
 
     /// Reads our routes, routing rule and link again. The next commit corrects the routes.
@@ -68,6 +68,7 @@ impl<K: Kernel> Reconciler<K> {
         is_node: impl Fn(IpAddr) -> bool,
         report: &mut SyncReport,
     ) {
+        self.failures.begin(report);
         if self.routing() != IpvsRouting::Nothing {
             let period = self.settings.sync_period;
             let verified = self.servers.verify(&mut self.kernel, period).await;
@@ -84,18 +85,60 @@ impl<K: Kernel> Reconciler<K> {
             }
         }
         self.finish_drains(now, report).await;
-        self.flows.expire(now, |frontend, target| {
-            (self.frontends.get(&frontend)).is_none_or(|state| state.known.contains(target))
-        });
+        self.expire_flows(now);
 
         if self.pruned {
             let routing = self.routing();
-            let shrunk = self
-                .table
-                .shrink(&mut self.kernel, &self.settings, routing)
-                .await;
-            report.check(Scope::Table, shrunk);
+            if self.table.is_settled() && !report.is_blocked(Scope::Chains) {
+                let chains = &mut self.table.chains;
+                let shrunk = chains.shrink(&mut self.kernel, &self.settings, routing);
+                report.check(Scope::Chains, shrunk.await);
+            }
             self.write_rule_and_link(routing, report).await;
+        }
+    }
+
+    fn expire_flows(&mut self, now: Instant) {
+        if self.pruned && self.flows.are_inherited {
+            self.inherit_drains(now + self.settings.drain_timeout);
+        }
+        self.flows.expire(now, |frontend, target| {
+            (self.frontends.get(&frontend)).is_none_or(|state| state.known.contains(target))
+        });
+        let is_pending =
+            |frontend| self.table.is_pending(frontend) || self.servers.is_pending(frontend);
+        let mut unanswered = self.flows.take_unanswered(now, is_pending);
+        // One that is chosen again may be about to answer.
+        unanswered.retain(|(frontend, backend)| {
+            let mut chosen =
+                (self.table.backends(*frontend)).chain(self.servers.carrying(*frontend));
+            chosen.all(|chosen| chosen != (*backend).into())
+        });
+        if !unanswered.is_empty() {
+            self.kernel.sweep_unanswered(unanswered);
+        }
+    }
+
+    /// Only conntrack knows of the backends that an earlier run was draining.
+    fn inherit_drains(&mut self, deadline: Instant) {
+        let flows = match self.kernel.poll_open_flows() {
+            None => return,
+            Some(Ok(flows)) => flows,
+            Some(Err(error)) => {
+                tracing::warn!(%error, "cannot list conntrack, so connections to backends that were removed before this start have no deadline");
+                Default::default()
+            }
+        };
+        self.flows.are_inherited = false;
+        for (frontend, backends) in flows {
+            let state = self.frontends.get(&frontend);
+            if let Some(state) =
+                state.filter(|state| state.translated && frontend.protocol != Protocol::Udp)
+            {
+                let backends = backends.into_keys().map(Into::into);
+                let gone = backends.filter(|backend| !state.known.contains(*backend));
+                self.flows.follow_streams(frontend, gone, deadline);
+            }
         }
     }
 
@@ -123,7 +166,7 @@ impl<K: Kernel> Reconciler<K> {
     /// itself is left, and is empty if nothing failed. Failures are retried for as long.
     pub async fn withdraw(&mut self) -> SyncReport {
         // The rule and the chains stay as they are, whatever this process's settings.
-        self.table.spared = Spared::Everything;
+        self.table.chains.spared = Spared::Everything;
         self.prune();
         let deadline = tokio::time::Instant::now() + self.settings.drain_timeout + LAST_RETRIES;
         loop {

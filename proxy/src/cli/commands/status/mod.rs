@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::{Exit, output};
 use crate::{
     admin::{
-        inspect::{ProxyView, Selector, ServiceView, WithPath, traffic::Meter},
+        inspect::{OnNode, ProxyView, Selector, ServiceView, traffic::Meter},
         socket,
     },
     cli::{Output, StatusArgs},
@@ -26,7 +26,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 #[serde(rename_all = "camelCase")]
 struct Status {
     proxy: ProxyView,
-    services: Vec<WithPath<ServiceView>>,
+    services: Vec<OnNode<ServiceView>>,
     /// Why there are no traffic figures.
     traffic_error: Option<String>,
 }
@@ -42,7 +42,7 @@ pub async fn status(arguments: &StatusArgs) -> Result<Exit> {
         Output::Table => output::print(&tables::render(&status, selector))?,
     }
     // Most clusters have some Service without backends, so only one that was named counts.
-    let is_served = |service: &WithPath<ServiceView>| {
+    let is_served = |service: &OnNode<ServiceView>| {
         let mut ports = service.ports.iter();
         !service.ports.is_empty() && ports.all(|port| port.in_use(TrafficPolicy::Cluster) > 0)
     };
@@ -85,7 +85,7 @@ async fn watch(arguments: &StatusArgs, first: Status) -> Result<Exit> {
 }
 
 async fn read(selector: Option<&Selector>) -> Result<Status> {
-    let (proxy, mut services) = socket::status_with_paths(selector.cloned()).await?;
+    let (proxy, mut services) = socket::status_on_node(selector.cloned()).await?;
     let measure = async {
         let mut meter = Meter::open(proxy.data_path).await?;
         for port in services

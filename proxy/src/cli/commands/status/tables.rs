@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Status;
 use crate::{
     admin::inspect::{
-        BackendView, FrontendView, PortView, Selector, ServiceView, WithPath, traffic::Traffic,
+        BackendView, FrontendView, OnNode, PortView, Selector, ServiceView, traffic::Traffic,
     },
     cli::commands::{
         output,
@@ -65,7 +65,7 @@ fn headline(status: &Status) -> String {
     format!("{node}: {state} (portway {version} on {path}, {role})\n")
 }
 
-fn overview(services: &[WithPath<ServiceView>]) -> String {
+fn overview(services: &[OnNode<ServiceView>]) -> String {
     let mut rows = Vec::new();
     for service in services {
         let warnings = (!service.warnings.is_empty())
@@ -94,7 +94,10 @@ fn overview(services: &[WithPath<ServiceView>]) -> String {
                 connections,
                 received,
                 sent,
-                state(port, warnings.clone()),
+                match (port.fronts.iter()).any(|at| service.has_failed(port.socket(at))) {
+                    true => styled(BAD, "NOT PROGRAMMED"),
+                    false => state(port, warnings.clone()),
+                },
             ]);
         }
         if service.ports.is_empty() {
@@ -138,10 +141,11 @@ fn state(port: &PortView, warnings: Option<String>) -> Cell {
     }
 }
 
-fn detail(service: &WithPath<ServiceView>) -> String {
+fn detail(service: &OnNode<ServiceView>) -> String {
     let name = format!("{} {}", service.id.kind, service.id);
     let mut parts: Vec<_> = service.ports.iter().map(|view| port(&name, view)).collect();
     parts.extend((service.path.iter()).map(|path| format!("Its data path is {}.\n", plain(path))));
+    parts.extend(output::not_programmed(&service.not_programmed));
     parts.extend(service.unserved.iter().map(|reason| {
         let name = styled(STRONG, &name);
         format!("{name} is not served here: {}.\n", plain(reason))

@@ -2,8 +2,10 @@
 //! are decided here; a [`Balancer`] adds what picks the backend.
 
 mod dnat;
+mod fallback;
 mod ipvs;
 
+pub(crate) use self::fallback::Fallback;
 use self::{dnat::Dnat, ipvs::Ipvs};
 use super::{Entry, FrontendEntries, FrontendSet, KnownEndpoints, SharedEntry};
 use crate::{

@@ -43,11 +43,7 @@ impl Fixed<'_> {
     pub fn chains(&self) -> Vec<Chain> {
         let mut chains = vec![
             Chain::new("prerouting", self.prerouting()).nat(Hook::Prerouting, BEFORE_DNAT),
-            Chain::new(
-                "output",
-                ["admit", "inside", "claim"].map(|name| vec![jump(name)]),
-            )
-            .nat(Hook::Output, BEFORE_DNAT),
+            Chain::new("output", self.output()).nat(Hook::Output, BEFORE_DNAT),
             Chain::new("admit", self.admit()),
             Chain::new("inside", self.balance(Clients::InCluster)),
             Chain::new("claim", self.claim()),
@@ -81,6 +77,7 @@ impl Fixed<'_> {
             Chain::new("guard_ranges", self.check_allocation()).nat(Hook::Postrouting, FIRST),
             Chain::new("unallocated", self.unallocated()),
         ];
+        chains.extend(self.affinity_chains());
         chains.extend(self.forward_chains());
         chains.extend(self.ipvs_chains());
         chains.retain(|chain| chain.rules != portway_nft::Rules::Typed(Vec::new()));
@@ -135,27 +132,28 @@ impl Fixed<'_> {
             });
         }
         rules.push(vec![jump("admit")]);
-        rules.extend(
-            self.pod_interface()
-                .map(|from_pod| vec![from_pod, jump("inside")]),
-        );
-        rules.extend(self.for_pod_ranges("inside"));
+        if self.has_inside() {
+            rules.extend((self.pod_interface()).map(|from_pod| vec![from_pod, jump("inside")]));
+            rules.extend(self.for_pod_ranges("inside"));
+        }
         rules.push(vec![jump("claim")]);
         rules
     }
 
+    fn output(&self) -> Vec<Rule> {
+        let chains = ["admit", "inside", "claim"].into_iter();
+        let chains = chains.filter(|name| *name != "inside" || self.has_inside());
+        chains.map(|name| vec![jump(name)]).collect()
+    }
+
+    /// Not until a Service uses one of the data paths.
+    fn has_inside(&self) -> bool {
+        !self.balance(Clients::InCluster).is_empty()
+    }
+
     fn admit(&self) -> Vec<Rule> {
         let ranges = self.each(Part::Common, |ip| vec![ip.drop_unlisted_sources()]);
-        let affinity = self.each(Part::Affinity, |ip| {
-            let client = concat([ip.frontend(), vec![ip.source()]].concat());
-            let recall = ip.dnat(look_up(client, ip.set(SetId::Affinity)));
-            vec![vec![
-                has_ports(),
-                ip.frontend_in(FrontendSet::Sticky),
-                recall,
-            ]]
-        });
-        [ranges, affinity].concat()
+        [ranges, self.recall_backend()].concat()
     }
 
     fn balance(&self, clients: Clients) -> Vec<Rule> {
@@ -270,19 +268,11 @@ impl Fixed<'_> {
     }
 
     fn chosen(&self) -> Vec<Rule> {
-        let run = |ip: Ip, set| dispatch(concat(ip.original_frontend()), ip.set(set));
         let limit = self.each(Part::Limits, |ip| {
-            vec![vec![has_ports(), run(ip, SetId::Limit)]]
+            let limit = dispatch(concat(ip.original_frontend()), ip.set(SetId::Limit));
+            vec![vec![has_ports(), limit]]
         });
-        // A backend that has just left the frontend must not be remembered again.
-        let remember = self.each(Part::Affinity, |ip| {
-            vec![vec![
-                has_ports(),
-                ip.has_chosen(SetId::Members),
-                run(ip, SetId::Remember),
-            ]]
-        });
-        [limit, remember].concat()
+        [limit, self.remember_backend()].concat()
     }
 
     pub(super) fn run_chosen(&self, condition: Rule) -> Vec<Rule> {

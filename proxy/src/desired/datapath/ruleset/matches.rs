@@ -62,13 +62,15 @@ impl Ip {
         self.goes_to(SetId::Frontends(set))
     }
 
+    /// Where the client sent it, and where it is going now.
+    pub(super) fn frontend_and_backend(self) -> Expression {
+        let backend = vec![self.destination(), destination_port()];
+        concat([self.original_frontend(), backend].concat())
+    }
+
     /// Whether a set has the connection's frontend and backend.
     pub(super) fn has_chosen(self, set: SetId) -> Statement {
-        let backend = vec![self.destination(), destination_port()];
-        is_in(
-            concat([self.original_frontend(), backend].concat()),
-            self.set(set),
-        )
+        is_in(self.frontend_and_backend(), self.set(set))
     }
 
     pub(super) fn original_frontend_in(self, set: FrontendSet) -> Rule {

@@ -1,15 +1,18 @@
 //! The sets and chains of our nftables table. ARCHITECTURE.md draws the hooks that they use.
 
+mod affinity;
 mod chains;
 mod forward;
 mod ipvs_chains;
 mod layout;
 mod matches;
+mod need;
 mod oversize;
 mod sets;
 mod shared_chains;
 
 pub(crate) use self::{
-    layout::{Shape, Spared, Usage},
-    sets::{SetId, TableEntry, decode_frontend, decode_target},
+    layout::{Shape, Spared},
+    need::{Need, Usage},
+    sets::{Part, SetId, TableEntry, decode_frontend, decode_target},
 };

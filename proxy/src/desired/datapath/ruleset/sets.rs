@@ -36,7 +36,7 @@ pub(crate) enum SetId {
 }
 
 /// The part of the ruleset that a set belongs to. A part is in the table only while it is used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Part {
     Common,
     Ipvs,

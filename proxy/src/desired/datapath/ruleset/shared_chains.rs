@@ -1,8 +1,8 @@
 //! The chains that exist only while a frontend runs them. None of them can be said in nft's JSON.
 
-use portway_nft::{Chain, Record, Rules};
+use portway_nft::{Chain, Rules};
 
-use super::sets::SetId;
+use super::{affinity, sets::SetId};
 use crate::{
     desired::datapath::{Clients, Selection, SharedChain},
     model::{Family, Protocol},
@@ -115,11 +115,7 @@ impl SharedChain {
                         .collect(),
                 })
             }
-            Self::Remember(seconds) => Rules::Record(Record {
-                map: SetId::Affinity.name(family).into(),
-                ipv6: family == Family::V6,
-                seconds,
-            }),
+            Self::Remember(seconds) => affinity::record(family, seconds),
             Self::Limit(limit) => {
                 // An element keeps the limit that it was made with, so the limit is in its key.
                 let key = format!(

@@ -66,8 +66,8 @@ impl ActualServer {
 }
 
 impl VirtualServers {
-    /// `None` drains the frontend's virtual server, if it has one.
-    pub fn set(&mut self, frontend: Socket, spec: Option<ServerSpec>) {
+    /// `None` drains the frontend's virtual server, if it has one. Returns whether that is a change.
+    pub fn set(&mut self, frontend: Socket, spec: Option<ServerSpec>) -> bool {
         let changed = match spec {
             Some(spec) if self.wanted.get(&frontend) == Some(&spec) => false,
             Some(spec) => {
@@ -80,6 +80,7 @@ impl VirtualServers {
         if changed {
             self.pending.insert(frontend);
         }
+        changed
     }
 
     /// Leaves a virtual server to kube-proxy as it is. kube-proxy would not undo a drain.
@@ -122,6 +123,14 @@ impl VirtualServers {
         self.wanted
             .get(&frontend)
             .is_some_and(|spec| spec.adoptable)
+    }
+
+    pub fn is_wanted(&self, frontend: Socket) -> bool {
+        self.wanted.contains_key(&frontend)
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = Socket> {
+        self.pending.iter().copied()
     }
 
     pub fn is_pending(&self, frontend: Socket) -> bool {

@@ -6,7 +6,7 @@ use portway_ipvs::{Error, RealServer, Request};
 
 use super::{ActualServer, VirtualServers};
 use crate::{
-    desired::datapath::{frontend_of, service_id, weight_in},
+    desired::datapath::{AddrPort, frontend_of, service_id, weight_in},
     model::{Protocol, Socket},
     node::{
         kernel::Kernel,
@@ -43,7 +43,7 @@ impl VirtualServers {
         }
 
         let mut requests = Vec::new();
-        for frontend in &self.pending {
+        for frontend in self.pending.iter().filter(|at| !report.blocks(**at)) {
             let (Some(spec), Some(actual)) = (self.wanted.get(frontend), self.actual.get(frontend))
             else {
                 continue;
@@ -110,6 +110,25 @@ impl VirtualServers {
                 self.pending.insert(frontend);
             }
         }
+    }
+
+    /// Lets these frontends take no new connections until they are written again.
+    pub async fn close(
+        &mut self,
+        kernel: &mut impl Kernel,
+        frontends: &[Socket],
+        report: &mut SyncReport,
+    ) {
+        let mut requests = Vec::new();
+        for frontend in frontends {
+            let id = service_id(*frontend);
+            let idle =
+                |target: AddrPort| Request::UpdateServer(id, RealServer::nat(target.into(), 0));
+            requests.extend(self.carrying(*frontend).map(idle));
+            self.pending
+                .extend(self.exists(*frontend).then_some(*frontend));
+        }
+        self.send_or_fail(kernel, requests, report).await;
     }
 
     fn service_request(&self, frontend: Socket, report: &SyncReport) -> Option<Request> {

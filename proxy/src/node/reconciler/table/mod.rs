@@ -1,17 +1,20 @@
 //! Our nftables table: what it should hold, and how far the kernel is from that.
 
-mod affinity;
+mod chains;
 mod stages;
 mod write;
 
-use portway_nft::{Element, Error, Layout};
+use std::net::SocketAddr;
 
+use portway_nft::{Element, Error};
+
+use self::chains::Chains;
 pub(super) use self::stages::Stage;
 use super::ref_counts::RefCounts;
 use crate::{
     desired::datapath::{
-        AddrPort, Clients, Entry, FrontendSet, IpvsRouting, NodeSettings, Ranges, SharedEntry,
-        ruleset::{SetId, Shape, Spared, TableEntry, Usage},
+        AddrPort, Clients, Entry, FrontendSet, SharedEntry,
+        ruleset::{Need, SetId, Spared, TableEntry},
         slots,
     },
     model::{Family, Socket},
@@ -26,20 +29,11 @@ pub(super) struct Table {
     /// What the kernel holds, only for the frontends where that differs.
     pending: HashMap<Socket, Vec<Entry>>,
     pub shared: RefCounts<SharedEntry>,
+    pub chains: Chains,
     /// Elements that someone else put in our sets.
     foreign: Vec<Element>,
     /// Backends that affinity must forget.
-    stale_affinity: HashSet<(Socket, AddrPort)>,
-    usage: Usage,
-    /// What the kernel's chains were last seen to match.
-    applied: Option<Shape>,
-    /// The kernel may have chains or sets that are no longer needed.
-    untrimmed: bool,
-    pub spared: Spared,
-    pub ranges: Option<Ranges>,
-    /// Used for a new table until `ranges` is known.
-    pub configured_ranges: Ranges,
-    pub accept_mark: Option<u32>,
+    stale_affinity: HashSet<(Socket, SocketAddr)>,
 }
 
 /// What the kernel's table holds.
@@ -55,28 +49,30 @@ impl Table {
     /// Takes what an earlier run left as wanted, and returns its frontends.
     pub fn adopt(&mut self, kernel: &mut impl Kernel) -> Result<Vec<Socket>, Error> {
         let contents = read(kernel)?;
-        if contents.exists {
-            self.spared = Spared::Ranges;
-        }
-        self.untrimmed = true;
-        self.foreign = contents.foreign;
-        self.shared.adopt(contents.shared);
         for (frontend, entries) in contents.frontends {
-            entries
-                .iter()
-                .for_each(|entry| self.usage.count(TableEntry::Entry(frontend, *entry), 1));
+            self.chains.usage.count(needs(frontend, &entries), 1);
             self.wanted.insert(frontend, entries.into());
         }
+        if contents.exists {
+            let shared = contents.shared.iter().flat_map(|shared| {
+                let routing = matches!(shared, SharedEntry::External(_)).then_some(Need::FWMARK);
+                Need::of(TableEntry::Shared(*shared)).chain(routing)
+            });
+            let needs = Vec::from_iter(self.chains.usage.needs());
+            self.chains.adopt(needs.into_iter().chain(shared));
+        }
+        self.foreign = contents.foreign;
+        self.shared.adopt(contents.shared);
         Ok(self.wanted.keys().copied().collect())
     }
 
     /// Reads the kernel's table again, and returns how many frontends and elements were not as thought.
     pub fn observe(&mut self, kernel: &mut impl Kernel) -> Result<usize, Error> {
+        self.chains.doubt();
         let mut contents = read(kernel)?;
         if !contents.exists {
-            self.spared = Spared::Nothing;
+            self.chains.spared = Spared::Nothing;
         }
-        (self.applied, self.untrimmed) = (None, true);
         let mut wrong = self.shared.observe(contents.shared) + contents.foreign.len();
         self.foreign = contents.foreign;
         let frontends: HashSet<_> = (self
@@ -97,11 +93,12 @@ impl Table {
         Ok(wrong)
     }
 
-    pub fn set(&mut self, frontend: Socket, mut entries: Vec<Entry>) {
+    /// Returns whether that changes anything.
+    pub fn set(&mut self, frontend: Socket, mut entries: Vec<Entry>) -> bool {
         entries.sort_unstable();
         entries.dedup();
         if self.entries(frontend) == entries {
-            return;
+            return false;
         }
         let old = self.wanted.remove(&frontend).unwrap_or_default();
         if old.contains(&Entry::InSet(FrontendSet::Sticky)) {
@@ -118,19 +115,22 @@ impl Table {
                 !staying.contains(&(if merged { Clients::All } else { *clients }, *backend))
             });
             self.stale_affinity
-                .extend(gone.map(|(_, backend)| (frontend, backend)));
+                .extend(gone.map(|(_, backend)| (frontend, backend.into())));
         }
-        old.iter()
-            .for_each(|entry| self.usage.count(TableEntry::Entry(frontend, *entry), -1));
-        entries
-            .iter()
-            .for_each(|entry| self.usage.count(TableEntry::Entry(frontend, *entry), 1));
+        self.chains.usage.count(needs(frontend, &old), -1);
+        self.chains.usage.count(needs(frontend, &entries), 1);
         if *self.pending.entry(frontend).or_insert_with(|| old.into()) == entries {
             self.pending.remove(&frontend);
         }
         if !entries.is_empty() {
             self.wanted.insert(frontend, entries.into());
         }
+        true
+    }
+
+    /// What the kernel holds of a frontend.
+    fn actual(&self, frontend: Socket) -> &[Entry] {
+        (self.pending.get(&frontend)).map_or(self.entries(frontend), Vec::as_slice)
     }
 
     pub fn entries(&self, frontend: Socket) -> &[Entry] {
@@ -158,82 +158,28 @@ impl Table {
         self.pending.contains_key(&frontend)
     }
 
+    pub fn pending(&self) -> impl Iterator<Item = Socket> {
+        self.pending.keys().copied()
+    }
+
     pub fn is_settled(&self) -> bool {
-        self.pending.is_empty()
-            && self.shared.is_settled()
-            && self.foreign.is_empty()
-            && self.stale_affinity.is_empty()
+        self.pending.is_empty() && self.shared.is_settled() && self.foreign.is_empty()
     }
 
-    /// Whether the chains are thought to need no writing.
-    pub fn is_current(&self, settings: &NodeSettings, routing: IpvsRouting) -> bool {
-        let shape = self.usage.shape(settings, self.ranges.as_ref(), routing);
-        self.applied.as_ref() == Some(&shape)
+    /// Whether the kernel would let in a client that the frontend's source ranges keep out.
+    pub fn is_too_open(&self, frontend: Socket) -> bool {
+        let restricted = Entry::InSet(FrontendSet::Restricted);
+        let (actual, wanted) = (self.actual(frontend), self.entries(frontend));
+        let is_extra = |entry| matches!(entry, &Entry::Allowed(_)) && !wanted.contains(entry);
+        wanted.contains(&restricted)
+            && (self.chains.lacks(Need::COMMON)
+                || !actual.contains(&restricted)
+                || actual.iter().any(is_extra))
     }
+}
 
-    /// Adds the sets and chains that wanted elements need, and returns whether any were missing.
-    pub async fn grow(
-        &mut self,
-        kernel: &mut impl Kernel,
-        settings: &NodeSettings,
-        routing: IpvsRouting,
-    ) -> Result<bool, Error> {
-        let mut shape = self.usage.shape(settings, self.ranges.as_ref(), routing);
-        if self.applied.is_none() {
-            // The chains must go on serving what the kernel holds until that has been replaced.
-            let mut held = Usage::default();
-            for (frontend, entries) in &self.pending {
-                entries
-                    .iter()
-                    .for_each(|entry| held.count(TableEntry::Entry(*frontend, *entry), 1));
-            }
-            shape = shape.keeping(Some(&held.shape(settings, None, IpvsRouting::Nothing)));
-        }
-        let shape = shape.keeping(self.applied.as_ref());
-        self.apply(kernel, settings, shape).await
-    }
-
-    /// Removes the sets and chains that nothing needs any more.
-    pub async fn shrink(
-        &mut self,
-        kernel: &mut impl Kernel,
-        settings: &NodeSettings,
-        routing: IpvsRouting,
-    ) -> Result<(), Error> {
-        let shape = self.usage.shape(settings, self.ranges.as_ref(), routing);
-        let is_trimmed = !self.untrimmed && self.applied.as_ref() == Some(&shape);
-        if !self.is_settled() || !shape.is_final() || is_trimmed {
-            return Ok(());
-        }
-        self.apply(kernel, settings, shape.clone()).await?;
-        kernel.trim(&self.layout(&shape, settings))?;
-        self.untrimmed = false;
-        Ok(())
-    }
-
-    fn layout(&self, shape: &Shape, settings: &NodeSettings) -> Layout {
-        shape.layout(
-            settings,
-            self.accept_mark,
-            &self.configured_ranges,
-            self.spared,
-        )
-    }
-
-    async fn apply(
-        &mut self,
-        kernel: &mut impl Kernel,
-        settings: &NodeSettings,
-        shape: Shape,
-    ) -> Result<bool, Error> {
-        if self.applied.as_ref() == Some(&shape) {
-            return Ok(false);
-        }
-        self.untrimmed = true;
-        let wrote = kernel.ensure(&self.layout(&shape, settings)).await?;
-        self.applied = Some(shape);
-        Ok(wrote)
-    }
+fn needs(frontend: Socket, entries: &[Entry]) -> impl Iterator<Item = Need> {
+    (entries.iter()).flat_map(move |entry| Need::of(TableEntry::Entry(frontend, *entry)))
 }
 
 fn read(kernel: &mut impl Kernel) -> Result<Contents, Error> {

@@ -4,9 +4,12 @@ use std::ops::RangeInclusive;
 
 use portway_nft::Change;
 
-use super::{Stage, Table, affinity, stages::Life};
+use super::{Stage, Table, stages::Life};
 use crate::{
-    desired::datapath::{SharedEntry, ruleset::TableEntry},
+    desired::datapath::{
+        Entry, FrontendSet, SharedChain, SharedEntry,
+        ruleset::{Need, TableEntry},
+    },
     model::Socket,
     node::{
         kernel::Kernel,
@@ -19,7 +22,7 @@ use crate::{
 type Group = (Scope, Vec<(bool, TableEntry)>);
 
 impl Table {
-    /// Skips what belongs to a frontend or address that has already failed in this sync.
+    /// Skips what belongs to a frontend or address that is blocked.
     pub fn write(
         &mut self,
         kernel: &mut impl Kernel,
@@ -30,16 +33,42 @@ impl Table {
         self.commit(kernel, &groups, report);
 
         if stages.contains(&Stage::Clear) {
-            if !self.stale_affinity.is_empty()
-                && report.check(Scope::Table, affinity::forget(kernel, &self.stale_affinity))
-            {
-                self.stale_affinity
-                    .retain(|(frontend, _)| self.pending.contains_key(frontend));
+            let is_written = |(frontend, _): &(Socket, _)| !self.pending.contains_key(frontend);
+            let gone =
+                std::collections::HashSet::from_iter(self.stale_affinity.extract_if(is_written));
+            if !gone.is_empty() {
+                kernel.forget_clients(gone);
             }
             if self.pending.is_empty() {
                 // Walking a map costs its capacity, and a cold start leaves that large.
                 self.pending = HashMap::default();
             }
+        }
+    }
+
+    /// Takes away whatever gives these frontends' new connections a backend.
+    pub fn close(
+        &mut self,
+        kernel: &mut impl Kernel,
+        frontends: &[Socket],
+        report: &mut SyncReport,
+    ) {
+        let translates = |entry: &&Entry| {
+            matches!(
+                entry,
+                Entry::Jump(SharedChain::Pick { .. })
+                    | Entry::InSet(FrontendSet::Sticky)
+                    | Entry::DnatToServer(..)
+            )
+        };
+        let group = |frontend: &Socket| {
+            let entries = self.pending.get(frontend)?.iter().filter(translates);
+            let changes = entries.map(|entry| (false, TableEntry::Entry(*frontend, *entry)));
+            Some((Scope::Frontend(*frontend), changes.collect()))
+        };
+        let groups: Vec<Group> = frontends.iter().filter_map(group).collect();
+        if report.check(Scope::Table, kernel.commit(&transaction(&groups))) {
+            groups.iter().for_each(|group| self.record(group));
         }
     }
 
@@ -61,23 +90,13 @@ impl Table {
             .collect();
         for adding in [false, true] {
             for shared in self.shared.pending(adding) {
-                let scope = match shared {
-                    SharedEntry::Owned(address)
-                    | SharedEntry::External(address)
-                    | SharedEntry::Sealed(address) => Scope::Address(address),
-                    SharedEntry::Hairpin(_) | SharedEntry::Draining(_) => Scope::Table,
-                };
+                let (scope, item) = (Scope::of(&shared), TableEntry::Shared(shared));
                 // An address is taken from its previous server only when all its ports are ready.
-                // Its guard stays for as long as its route does.
-                let held_back = match shared {
-                    SharedEntry::Sealed(address) => adding && report.touches(address),
-                    SharedEntry::Owned(address) | SharedEntry::External(address) => {
-                        !adding && report.blocks_address(address)
-                    }
-                    SharedEntry::Hairpin(_) | SharedEntry::Draining(_) => false,
-                };
+                let held_back = report.is_blocked(scope)
+                    || adding && Need::of(item).any(|need| !self.chains.has(need))
+                    || matches!(shared, SharedEntry::Sealed(address) if adding && report.touches(address));
                 if stages.contains(&shared.stage(adding)) && !held_back {
-                    groups.push((scope, vec![(adding, TableEntry::Shared(shared))]));
+                    groups.push((scope, vec![(adding, item)]));
                 }
             }
         }
@@ -85,10 +104,7 @@ impl Table {
     }
 
     fn changes(&self, frontend: Socket, stages: &RangeInclusive<Stage>) -> Vec<(bool, TableEntry)> {
-        let (actual, wanted) = (
-            self.pending.get(&frontend).map_or(&[][..], Vec::as_slice),
-            self.entries(frontend),
-        );
+        let (actual, wanted) = (self.actual(frontend), self.entries(frontend));
         let life = Life {
             exists: !actual.is_empty(),
             stays: !wanted.is_empty(),

@@ -1,7 +1,9 @@
 //! A kernel that refuses whatever the real one refuses, and fails or dies on demand.
 
+mod state;
+
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     net::{IpAddr, SocketAddr},
 };
 
@@ -11,27 +13,13 @@ use portway_ipvs::{
 };
 use portway_nft::{self as nft, Chain, Change, Element, Layout, Rules, Set, Value};
 
+pub use self::state::KernelState;
+use self::state::{change, jump, references};
 use crate::{
     desired::datapath::{Route, frontend_of},
     model::Socket,
-    node::kernel::{ConntrackCleanup, Interfaces, Kernel, NodeAddresses, Topology},
+    node::kernel::{ConntrackCleanup, Interfaces, Kernel, NodeAddresses, OpenFlows, Topology},
 };
-
-type Sets = BTreeMap<String, BTreeSet<Element>>;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct KernelState {
-    pub chains: BTreeMap<String, Chain>,
-    pub sets: Sets,
-    pub servers: BTreeMap<Socket, (VirtualServer, BTreeMap<SocketAddr, RealServer>)>,
-    pub routes: BTreeSet<Route>,
-    /// Routes whose source address has gone.
-    pub invalid: BTreeSet<Route>,
-    /// Open connections, by frontend and real server. They end when that server is deleted.
-    pub connections: BTreeSet<(Socket, SocketAddr)>,
-    pub link: bool,
-    pub mark: Option<u32>,
-}
 
 #[derive(Default)]
 pub struct FakeKernel {
@@ -44,12 +32,21 @@ pub struct FakeKernel {
     pub lifetime: Option<usize>,
     /// No chain or set can be added.
     pub lacks_nft: bool,
+    /// A run of `nft` fails if it writes a chain whose name has one of these in it.
+    pub refused_chains: Vec<&'static str>,
+    /// Nothing can be added for these addresses.
+    pub refused_addresses: BTreeSet<IpAddr>,
     /// IPVS requests are carried out, but not answered.
     pub loses_answers: bool,
     /// The state after each transaction, for a test that cannot look while the loop runs.
     pub changes: tokio::sync::watch::Sender<KernelState>,
     pub writes: usize,
     pub cleanups: Vec<ConntrackCleanup>,
+    pub unanswered: BTreeSet<(Socket, SocketAddr)>,
+    /// What conntrack lists.
+    pub open_flows: OpenFlows,
+    /// Transactions of elements, failed ones too.
+    pub commits: usize,
     /// Of virtual servers.
     pub listings: usize,
     /// Reads of one virtual server's real servers.
@@ -152,47 +149,6 @@ fn injected() -> std::io::Error {
     std::io::Error::other("injected")
 }
 
-fn jump(element: &Element) -> Option<&String> {
-    match &element.value[..] {
-        [Value::Jump(chain)] => Some(chain),
-        _ => None,
-    }
-}
-
-fn change(sets: &mut Sets, state: &KernelState, change: &Change) -> Result<(), String> {
-    let element = change.element();
-    let refuse = |why| format!("{change:?}: {why}");
-    let set = sets
-        .get_mut(&*element.set)
-        .ok_or_else(|| refuse("no such set"))?;
-    if !change.is_add() {
-        let found = set
-            .iter()
-            .find(|held| (&held.key, &held.end) == (&element.key, &element.end));
-        let found = found.ok_or_else(|| refuse("no such element"))?.clone();
-        set.remove(&found);
-        return Ok(());
-    }
-    let last = |element: &Element| {
-        if element.end.is_empty() {
-            element.key.clone()
-        } else {
-            element.end.clone()
-        }
-    };
-    if set
-        .iter()
-        .any(|held| held != element && held.key <= last(element) && element.key <= last(held))
-    {
-        return Err(refuse("the key is taken"));
-    }
-    if jump(element).is_some_and(|chain| !state.chains.contains_key(chain)) {
-        return Err(refuse("no such chain"));
-    }
-    set.insert(element.clone());
-    Ok(())
-}
-
 impl Kernel for FakeKernel {
     async fn ensure(&mut self, layout: &Layout) -> Result<bool, nft::Error> {
         if self.lacks_nft {
@@ -214,6 +170,28 @@ impl Kernel for FakeKernel {
             let differing = (layout.chains.iter().filter(included))
                 .filter(|chain| chains.get(&chain.name) != Some(chain));
             let due = Vec::from_iter(missing.filter(included).chain(differing));
+            let is_refused =
+                |chain: &&Chain| (self.refused_chains.iter()).any(|word| chain.name.contains(word));
+            if due.iter().any(is_refused) {
+                return Err(nft::Error::Rejected("injected".into()));
+            }
+            let is_known = |name: &str| match name.strip_prefix('@') {
+                Some(set) => {
+                    sets.contains_key(set) || layout.sets.iter().any(|known| known.name == set)
+                }
+                None => {
+                    chains.contains_key(name)
+                        || (layout.chains.iter().chain(&layout.defaults))
+                            .any(|known| known.name == name)
+                }
+            };
+            if let Some(name) = due
+                .iter()
+                .flat_map(|chain| references(chain))
+                .find(|name| !is_known(name))
+            {
+                return Err(self.refuse(format!("there is no {name}")));
+            }
             wrote |= self.transact(lacks_set || !due.is_empty(), |state| {
                 for set in &layout.sets {
                     state.sets.entry(set.name.to_string()).or_default();
@@ -248,6 +226,10 @@ impl Kernel for FakeKernel {
         self.read(|state| state.sets.keys().cloned().collect())
     }
 
+    fn active_chains(&mut self) -> Result<Vec<String>, nft::Error> {
+        self.read(|state| state.chains.keys().cloned().collect())
+    }
+
     fn elements<T: Ord>(
         &mut self,
         set: &Set,
@@ -268,6 +250,15 @@ impl Kernel for FakeKernel {
     fn commit(&mut self, changes: &[Change]) -> Result<(), nft::Error> {
         if changes.is_empty() {
             return Ok(());
+        }
+        self.commits += 1;
+        let is_refused = |change: &Change| {
+            let first = change.element().key.first();
+            change.is_add()
+                && matches!(first, Some(Value::Address(at)) if self.refused_addresses.contains(at))
+        };
+        if changes.iter().any(is_refused) {
+            return Err(injected().into());
         }
         let mut sets = self.state.sets.clone();
         let applied = (changes.iter()).try_for_each(|next| change(&mut sets, &self.state, next));
@@ -374,6 +365,14 @@ impl Kernel for FakeKernel {
 
     fn sweep(&mut self, cleanup: ConntrackCleanup) {
         self.cleanups.push(cleanup);
+    }
+
+    fn sweep_unanswered(&mut self, connections: HashSet<(Socket, SocketAddr)>) {
+        self.unanswered.extend(connections);
+    }
+
+    fn poll_open_flows(&mut self) -> Option<std::io::Result<OpenFlows>> {
+        Some(Ok(self.open_flows.clone()))
     }
 }
 

@@ -1,0 +1,78 @@
+//! Deletes remembered clients whose backend has left their frontend. The rules would forget each of
+//! them too, at the price of its next packet. Finding them means listing the map, so a thread does it.
+
+use std::{collections::HashSet, io, net::SocketAddr, sync::mpsc, thread::sleep, time::Duration};
+
+use portway_nft::{Change, Element, Error, Table};
+
+use crate::{
+    desired::datapath::ruleset::{SetId, decode_frontend, decode_target},
+    model::{Family, Socket},
+    support::{Backoff, supervisor},
+};
+
+/// A transaction keeps the reconciler's waiting.
+const CLIENTS_PER_COMMIT: usize = 2000;
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const SLOWEST_RETRY: Duration = Duration::from_secs(30);
+
+type Backends = HashSet<(Socket, SocketAddr)>;
+
+pub(super) struct AffinityCleaner(mpsc::Sender<Backends>);
+
+impl AffinityCleaner {
+    pub fn start(table: Table) -> io::Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        std::thread::Builder::new()
+            .name("affinity".into())
+            .spawn(move || run(table, &receiver))?;
+        Ok(Self(sender))
+    }
+
+    pub fn submit(&self, gone: Backends) {
+        if self.0.send(gone).is_err() {
+            supervisor::ended("the affinity thread");
+        }
+    }
+}
+
+fn run(mut table: Table, receiver: &mpsc::Receiver<Backends>) {
+    while let Ok(mut gone) = receiver.recv() {
+        let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
+        loop {
+            gone.extend(receiver.try_iter().flatten());
+            let outcomes = Family::ALL.map(|family| forget(&mut table, family, &gone));
+            let Some(error) = outcomes.into_iter().find_map(Result::err) else {
+                break;
+            };
+            if backoff.peek() == SLOWEST_RETRY {
+                tracing::warn!(%error, "cannot forget the clients of removed backends; each loses one packet");
+            }
+            sleep(backoff.advance());
+        }
+    }
+}
+
+fn forget(table: &mut Table, family: Family, gone: &Backends) -> Result<(), Error> {
+    let mut clients = table.elements(&SetId::Affinity.define(family), |element| element)?;
+    if clients.is_empty() {
+        return Ok(());
+    }
+    // Read second, so that it has every backend that a client could rightly have been given.
+    let members = table.elements(&SetId::Members.define(family), |member| {
+        decode_frontend(&member.key).zip(member.key.get(3..).and_then(decode_target))
+    })?;
+    clients.retain(|client| {
+        let binding = decode_frontend(&client.key).zip(decode_target(&client.value));
+        members.binary_search(&binding).is_err()
+            || binding.is_some_and(|(frontend, backend)| gone.contains(&(frontend, backend.into())))
+    });
+    // Adding first makes the deletion succeed even if the element has expired. It fails, rightly,
+    // if the client has been given another backend.
+    let delete = |clients: &[Element]| {
+        let changes = [Change::Add, Change::Delete].map(|verb| clients.iter().cloned().map(verb));
+        table.commit(&Vec::from_iter(changes.into_iter().flatten()))
+    };
+    let outcomes = Vec::from_iter(clients.chunks(CLIENTS_PER_COMMIT).map(delete));
+    outcomes.into_iter().collect()
+}
