@@ -27,7 +27,7 @@ groups:
           severity: critical
         annotations:
           summary: portway on {{ $labels.instance }} cannot program the kernel
-          description: Its log has the error, and `portway plan --diff` lists what is missing.
+          description: Run `portway status` there. It names the Services that are not programmed, and the error.
 
       - alert: PortwayRulesKeepChanging
         expr: rate(portway_repairs_total[10m]) > 0
