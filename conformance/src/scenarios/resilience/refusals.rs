@@ -85,10 +85,20 @@ fn nothing_is_served_without_its_filters(t: &Case) -> Result<()> {
         in_parallel(checks, |(client, frontend)| client.is_not_served(&frontend))
     };
 
+    let all_have_failed = || {
+        eventually(|| {
+            let [all, failed] = ["", "{state=\"failed\"}"]
+                .map(|label| node.metric(&format!("portway_frontends{label}")));
+            let (all, failed) = (all?, failed?);
+            ensure!(all > 0.0 && failed == all, "{failed} of {all} have failed");
+            Ok(())
+        })
+    };
+
     let (spec, refused) = with_choosy_nft(t, "prerouting")?;
     let proxy = spec.start()?;
     proxy.logs(&["will be retried", "refused"])?;
-    has_failed(t, 6)?;
+    all_have_failed()?;
     health_is(t, [503, 503, 200])?;
     is_closed().context("before there were any chains")?;
     fs::write(&refused, "")?;
@@ -97,7 +107,7 @@ fn nothing_is_served_without_its_filters(t: &Case) -> Result<()> {
 
     fs::write(&refused, "prerouting")?;
     node.run(&["nft", "flush ruleset"])?;
-    has_failed(t, 6)?;
+    all_have_failed()?;
     is_closed().context("after the chains were lost")?;
     fs::write(&refused, "")?;
     friend.reaches(&balancer, &[&b])?;
@@ -128,7 +138,7 @@ fn health_follows_what_is_programmed(t: &Case) -> Result<()> {
     let ([served], [bad, others @ ..]) = (&served[..], &failed[..]) else {
         bail!("{} health check ports pass", served.len());
     };
-    client.reaches(&served.load_balancer_ip(80), &[&a])?;
+    client.reaches(&served.load_balancer_ip(80).v4(), &[&a])?;
     client.is_not_served(&bad.load_balancer_ip(80))?;
 
     in_parallel(others, |service| service.delete())?;
@@ -149,7 +159,7 @@ fn health_follows_what_is_programmed(t: &Case) -> Result<()> {
     ensure!(t.warnings(&served.object)?.is_empty());
 
     served.delete()?;
-    client.reaches(&bad.load_balancer_ip(80), &[&a])?;
+    client.reaches(&bad.load_balancer_ip(80).v4(), &[&a])?;
     has_failed(t, 0)
 }
 

@@ -41,9 +41,14 @@ fn run(mut table: Table, receiver: &mpsc::Receiver<Backends>) {
         let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
             gone.extend(receiver.try_iter().flatten());
-            let outcomes = Family::ALL.map(|family| forget(&mut table, family, &gone));
-            let Some(error) = outcomes.into_iter().find_map(Result::err) else {
-                break;
+            let error = match Family::ALL.map(|family| forget(&mut table, family, &gone)) {
+                [Ok(0), Ok(0)] => break,
+                // A listing skips some elements while others expire, so it takes another.
+                [Ok(_), Ok(_)] => {
+                    gone.clear();
+                    continue;
+                }
+                [Err(error), _] | [_, Err(error)] => error,
             };
             if backoff.peek() == SLOWEST_RETRY {
                 tracing::warn!(%error, "cannot forget the clients of removed backends; each loses one packet");
@@ -53,10 +58,11 @@ fn run(mut table: Table, receiver: &mpsc::Receiver<Backends>) {
     }
 }
 
-fn forget(table: &mut Table, family: Family, gone: &Backends) -> Result<(), Error> {
+/// Returns how many clients it found to forget.
+fn forget(table: &mut Table, family: Family, gone: &Backends) -> Result<usize, Error> {
     let mut clients = table.elements(&SetId::Affinity.define(family), |element| element)?;
     if clients.is_empty() {
-        return Ok(());
+        return Ok(0);
     }
     // Read second, so that it has every backend that a client could rightly have been given.
     let members = table.elements(&SetId::Members.define(family), |member| {
@@ -74,5 +80,6 @@ fn forget(table: &mut Table, family: Family, gone: &Backends) -> Result<(), Erro
         table.commit(&Vec::from_iter(changes.into_iter().flatten()))
     };
     let outcomes = Vec::from_iter(clients.chunks(CLIENTS_PER_COMMIT).map(delete));
-    outcomes.into_iter().collect()
+    outcomes.into_iter().collect::<Result<(), _>>()?;
+    Ok(clients.len())
 }
