@@ -80,7 +80,7 @@ fn nothing_is_served_without_its_filters(t: &Case) -> Result<()> {
         let checks = [
             (&stranger, balancer.clone()),
             (node, balancer.clone()),
-            (&pod, web.cluster_ip(2222).tcp()),
+            (&pod, Frontend::new(web.cluster_ips(), 2222).tcp()),
         ];
         in_parallel(checks, |(client, frontend)| client.is_not_served(&frontend))
     };
