@@ -98,10 +98,12 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         self.set_health(is_failing);
 
         // A node that fails as a whole would send an Event for every Service.
-        let reported = match is_failing {
+        let mut reported = match is_failing {
             true => HashSet::new(),
             false => summary.failing.clone(),
         };
+        // These are about to fall back.
+        (report.restage.iter()).for_each(|key| _ = reported.remove(key));
         let changed = reported.symmetric_difference(&self.outcome.reported);
         self.backlog.extend(changed.cloned());
         self.outcome.reported = reported;

@@ -1,6 +1,6 @@
 //! Kills and failing writes, under traffic.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
 use super::refusals::{health_is, with_nft};
@@ -174,7 +174,8 @@ pub(super) fn programmed(t: &Case) -> Result<Vec<String>> {
 /// A proxy whose `nft` hangs for as long as the file exists.
 fn with_holdable_nft(t: &Case) -> Result<(Proxy, PathBuf)> {
     let hold = t.directory().join("hold");
-    let script = format!("while [ -e {} ]; do sleep 0.5; done", hold.display());
+    let file = hold.display();
+    let script = format!("while [ -e {file} ]; do touch {file}.reached; sleep 0.5; done");
     let proxy = with_nft(t, &script)?.env("PORTWAY_TEST_NFT_TIMEOUT", "1s");
     let periods = ["--iptables-sync-period=1s", "--ipvs-sync-period=1s"];
     Ok((
@@ -184,6 +185,10 @@ fn with_holdable_nft(t: &Case) -> Result<(Proxy, PathBuf)> {
             .start()?,
         hold,
     ))
+}
+
+fn is_reached(hold: &Path) -> Result<()> {
+    eventually(|| (hold.with_extension("reached").exists().then_some(())).context("no nft is held"))
 }
 
 /// With no chains yet, the engine waits for `nft` for as long as that may run.
@@ -214,6 +219,7 @@ fn a_hanging_nft_holds_up_only_what_needs_it(t: &Case) -> Result<()> {
         .named_port("http", Tcp, 80)
         .annotate("max-connections", 500)
         .backed_by(&[&old, &new])?;
+    is_reached(&hold)?;
     proxy.logs(&["nft is slow"])?;
     plain.endpoints(&[&new])?;
     client.reaches(&plain.cluster_ip(80), &[&new])?;
@@ -247,6 +253,7 @@ fn a_slow_nft_undoes_no_later_change(t: &Case) -> Result<()> {
 
     fs::write(&hold, "")?;
     web.delete()?;
+    is_reached(&hold)?;
     proxy.logs(&["nft is slow"])?;
     spec.backed_by(&[&b])?;
     // Its rules are about to go, so it must wait for them to be written again.

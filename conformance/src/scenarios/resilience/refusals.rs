@@ -76,11 +76,12 @@ fn nothing_is_served_without_its_filters(t: &Case) -> Result<()> {
     let spec = t.service("web").named_port("", Tcp, 80).exposed();
     let web = spec.source_ranges(&[friend.ips.range()]).backed_by(&[&b])?;
     let balancer = web.load_balancer_ip(80);
+    let daemon = Frontend::new(web.cluster_ips(), 2222).tcp();
     let is_closed = || {
         let checks = [
             (&stranger, balancer.clone()),
             (node, balancer.clone()),
-            (&pod, Frontend::new(web.cluster_ips(), 2222).tcp()),
+            (&pod, daemon.clone()),
         ];
         in_parallel(checks, |(client, frontend)| client.is_not_served(&frontend))
     };
@@ -112,7 +113,8 @@ fn nothing_is_served_without_its_filters(t: &Case) -> Result<()> {
     fs::write(&refused, "")?;
     friend.reaches(&balancer, &[&b])?;
     pod.reaches(&web.cluster_ip(80), &[&b])?;
-    is_closed().map(drop)
+    stranger.is_dropped(&balancer)?;
+    pod.is_refused(&daemon)
 }
 
 fn health_follows_what_is_programmed(t: &Case) -> Result<()> {

@@ -204,3 +204,21 @@ async fn a_node_without_services_in_mode_iptables_is_ready() {
     assert_eq!(proxy.sync().await, 0, "{:?}", proxy.kernel().refusals);
     assert_eq!(health(&proxy), [true; 3]);
 }
+
+#[tokio::test]
+async fn a_limit_returns_though_nothing_used_its_sets_meanwhile() {
+    let annotations =
+        json!({ "portway.dev/backends": "192.0.2.70:1", "portway.dev/max-connections": "5" });
+    let mut proxy = Proxy::start(KernelState::default(), DataPath::Ipvs, &Objects::new()).await;
+    proxy.kernel().refused_chains = vec!["limit"];
+    proxy.apply([objects::parse(&json!({
+        "apiVersion": "v1", "kind": "Service",
+        "metadata": { "name": "web", "annotations": annotations },
+        "spec": { "clusterIP": address(1), "ports": [{ "port": 80 }] },
+    }))]);
+    proxy.sync().await;
+    proxy.resync().await;
+    proxy.tick().await;
+    assert_eq!(served(&proxy.kernel().state), [frontend(1)].into());
+    assert_eq!(proxy.settle().await.sets["limit4"].len(), 1);
+}

@@ -11,17 +11,17 @@ use crate::{
     node::kernel::Kernel,
 };
 
-/// The kernel takes long to undo a transaction, so new work is halved only enough to find a few bad
+/// The kernel takes long to undo a transaction, so new work is split only enough to find a few bad
 /// frontends among many. A retry has few, and must not blame one for another's failure.
-const SPLITS_OF_CHANGES: usize = 32;
-const SPLITS_OF_RETRIES: usize = 128;
+const ABORTS_OF_CHANGES: usize = 32;
+const ABORTS_OF_RETRIES: usize = 128;
 
 impl<K: Kernel> Reconciler<K> {
     /// Whatever fails stays staged, and holds up only its own frontend.
     pub async fn commit(&mut self, report: &mut SyncReport) {
         self.failures.record(report);
         self.failures.release_all();
-        self.write(SPLITS_OF_RETRIES, report).await;
+        self.write(ABORTS_OF_RETRIES, report).await;
     }
 
     /// When [`Self::retry`] next has something to do.
@@ -32,16 +32,16 @@ impl<K: Kernel> Reconciler<K> {
     /// Tries some of the failed writes that are due again.
     pub(crate) async fn retry(&mut self, now: Instant, report: &mut SyncReport) {
         self.failures.release_due(now);
-        self.write(SPLITS_OF_RETRIES, report).await;
+        self.write(ABORTS_OF_RETRIES, report).await;
     }
 
     /// Passes over what has failed and has not changed since.
     pub(crate) async fn commit_changes(&mut self, report: &mut SyncReport) {
-        self.write(SPLITS_OF_CHANGES, report).await;
+        self.write(ABORTS_OF_CHANGES, report).await;
     }
 
-    async fn write(&mut self, splits: usize, report: &mut SyncReport) {
-        report.splits = splits;
+    async fn write(&mut self, aborts: usize, report: &mut SyncReport) {
+        report.aborts_left = aborts;
         self.failures.begin(report);
         self.prepare(report).await;
         if self.servers.is_settled() && self.routes.is_settled() {

@@ -72,7 +72,10 @@ impl Failures {
     pub fn release_due(&mut self, now: Instant) {
         let due = (self.entries.iter_mut()).filter(|(_, failure)| failure.due <= now);
         let mut due = Vec::from_iter(due);
-        due.sort_unstable_by_key(|(scope, failure)| (!is_shared(**scope), failure.serial));
+        // One that has failed only once may have been blamed for another's failure.
+        due.sort_unstable_by_key(|(scope, failure)| {
+            (!is_shared(**scope), failure.attempts > 1, failure.serial)
+        });
         due.truncate(RETRIES_AT_ONCE << self.successes.min(8));
         (due.into_iter()).for_each(|(_, failure)| failure.released = true);
         self.successes += 1;

@@ -57,8 +57,8 @@ pub struct SyncReport {
     /// What the current commit passes over.
     blocked: HashSet<Scope>,
     addresses: HashSet<IpAddr>,
-    /// How often the commit may still halve a failed transaction.
-    pub(super) splits: usize,
+    /// How many more failed transactions the commit may split.
+    pub(super) aborts_left: usize,
 }
 
 /// How many entries were found changed by someone else.
@@ -146,11 +146,5 @@ impl SyncReport {
     /// Whether anything on an address is passed over.
     pub(super) fn touches(&self, address: IpAddr) -> bool {
         self.addresses.contains(&address)
-    }
-
-    pub(super) fn may_split(&mut self) -> bool {
-        let left = self.splits.checked_sub(1);
-        self.splits = left.unwrap_or(0);
-        left.is_some()
     }
 }

@@ -32,6 +32,16 @@ impl Need {
         [Self::Part(set.part())].into_iter().chain(chain)
     }
 
+    /// The part whose sets it names.
+    pub fn part(self) -> Self {
+        Self::Part(match self {
+            Self::Part(part) => part,
+            Self::Chain(_, _, SharedChain::Pick { .. }) => Part::Dnat,
+            Self::Chain(_, _, SharedChain::Remember(_)) => Part::Affinity,
+            Self::Chain(_, _, SharedChain::Limit(_)) => Part::Limits,
+        })
+    }
+
     /// Whether it follows from the node's settings, whatever the Services are.
     pub fn is_basic(self) -> bool {
         matches!(self, Self::Part(Part::Common | Part::PodInterfaces))

@@ -63,7 +63,8 @@ impl Chains {
     }
 
     fn shape(&self, settings: &NodeSettings, routing: IpvsRouting) -> Shape {
-        let needs = self.usage.needs().chain(self.missed.needs());
+        let missed = self.missed.needs().flat_map(|need| [need, need.part()]);
+        let needs = self.usage.needs().chain(missed);
         Shape::new(needs, settings, self.ranges.as_ref(), routing)
     }
 

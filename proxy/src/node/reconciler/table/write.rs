@@ -18,6 +18,9 @@ use crate::{
     support::collections::HashMap,
 };
 
+/// It is failed transactions that are slow, and this way has the fewest of them.
+const TRIED_SINGLY: usize = 16;
+
 /// Changes that stand or fall together: `true` adds an item, `false` deletes it.
 type Group = (Scope, Vec<(bool, TableEntry)>);
 
@@ -122,17 +125,20 @@ impl Table {
         changes
     }
 
-    /// A transaction that fails is halved, so that one bad frontend holds up no other.
+    /// A transaction that fails is split, so that one bad frontend holds up no other.
     fn commit(&mut self, kernel: &mut impl Kernel, groups: &[Group], report: &mut SyncReport) {
-        match kernel.commit(&transaction(groups)) {
-            Ok(()) => groups.iter().for_each(|group| self.record(group)),
-            Err(_) if groups.len() > 1 && report.may_split() => {
-                let (left, right) = groups.split_at(groups.len() / 2);
-                self.commit(kernel, left, report);
-                self.commit(kernel, right, report);
+        let Err(error) = kernel.commit(&transaction(groups)) else {
+            return groups.iter().for_each(|group| self.record(group));
+        };
+        report.aborts_left = report.aborts_left.saturating_sub(1);
+        let size = match groups.len() {
+            count if count == 1 || report.aborts_left == 0 => {
+                return report.fail_all(groups.iter().map(|(scope, _)| *scope), error);
             }
-            Err(error) => report.fail_all(groups.iter().map(|(scope, _)| *scope), error),
-        }
+            ..=TRIED_SINGLY => 1,
+            count => count.div_ceil(2),
+        };
+        (groups.chunks(size)).for_each(|part| self.commit(kernel, part, report));
     }
 
     fn record(&mut self, (scope, changes): &Group) {
