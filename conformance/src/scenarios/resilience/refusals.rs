@@ -78,11 +78,7 @@ fn nothing_is_served_without_its_filters(t: &Case) -> Result<()> {
     let balancer = web.load_balancer_ip(80);
     let daemon = Frontend::new(web.cluster_ips(), 2222).tcp();
     let is_closed = || {
-        let checks = [
-            (&stranger, balancer.clone()),
-            (node, balancer.clone()),
-            (&pod, daemon.clone()),
-        ];
+        let checks = [(&stranger, balancer.clone()), (&pod, daemon.clone())];
         in_parallel(checks, |(client, frontend)| client.is_not_served(&frontend))
     };
 
@@ -102,6 +98,7 @@ fn nothing_is_served_without_its_filters(t: &Case) -> Result<()> {
     all_have_failed()?;
     health_is(t, [503, 503, 200])?;
     is_closed().context("before there were any chains")?;
+    node.is_not_served(&balancer)?;
     fs::write(&refused, "")?;
     friend.reaches(&balancer, &[&b])?;
     health_is(t, [200; 3])?;
@@ -110,6 +107,11 @@ fn nothing_is_served_without_its_filters(t: &Case) -> Result<()> {
     node.run(&["nft", "flush ruleset"])?;
     all_have_failed()?;
     is_closed().context("after the chains were lost")?;
+    // IPVS takes the node's own packets whatever their route, and has no backend for them.
+    match t.kind.uses_ipvs() {
+        true => node.is_refused(&balancer)?,
+        false => node.is_not_served(&balancer)?,
+    }
     fs::write(&refused, "")?;
     friend.reaches(&balancer, &[&b])?;
     pod.reaches(&web.cluster_ip(80), &[&b])?;
