@@ -2,6 +2,7 @@
 
 mod document;
 mod files;
+mod json_size;
 mod notify;
 pub(crate) mod syntax;
 #[cfg(test)]

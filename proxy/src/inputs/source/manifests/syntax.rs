@@ -4,7 +4,7 @@ use std::{borrow::Cow, path::Path};
 
 use serde_saphyr::{Spanned, options::NonFiniteFloatPolicy};
 
-use super::{Error, document::Document, files::MAX_FILE_BYTES};
+use super::{Error, document::Document, files::MAX_FILE_BYTES, json_size};
 use crate::model::Object;
 
 const MAX_DEPTH: usize = 64;
@@ -18,6 +18,10 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Object>, Error> {
     let text = decode(bytes).map_err(at)?;
     let text = text.trim_start_matches('\u{feff}');
     let documents = if text.trim_start().starts_with(['{', '[']) {
+        if let Some(line) = json_size::passes(text, MAX_NODES) {
+            let cause = format!("more than {MAX_NODES} values; split it into several files");
+            return Err(at((Some(line), cause)));
+        }
         // Flow-style YAML and JSON with comments start like JSON. Blame whichever reading got further.
         json(text)
             .or_else(|json| yaml(text).map_err(|yaml| if yaml.0 > json.0 { yaml } else { json }))

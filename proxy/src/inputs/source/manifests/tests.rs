@@ -210,6 +210,19 @@ fn limits_refuse_size_nesting_and_alias_expansion() {
 }
 
 #[test]
+fn json_has_the_limit_on_values_that_yaml_has() {
+    // Keys count, and so does every document of the file.
+    let ports = "{},".repeat(2_499_994);
+    let half = format!("{{\"kind\": \"Other\", \"ports\": [{ports}{{}}]}}\n");
+    assert_eq!(parse(half.repeat(2)), Ok(Vec::new()));
+    let error = parse(half.repeat(2) + "{}").unwrap_err().to_string();
+    assert!(
+        error.starts_with("f.yaml:3: more than 5000000 values; split"),
+        "{error}"
+    );
+}
+
+#[test]
 fn a_file_holds_ten_thousand_services() {
     let text: String = (0..10_000)
         .map(|n| service(&format!("s{n}")) + "---\n")
