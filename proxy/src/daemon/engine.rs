@@ -253,19 +253,22 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         }
     }
 
-    pub fn keep_firewall_open(&self) {
+    pub fn keep_firewall_open(&mut self) {
         let mark = self
             .catalog
             .parity()
             .accept_mark
             .filter(|_| self.role == Role::Replace);
         // After a rollback, kube-proxy's own accepts take over once it has synced.
-        if self.caught_up && !self.kube_proxy.situation().starting {
+        if self.caught_up
+            && !self.kube_proxy.situation().starting
+            && let Some(health_check_ports) = self.health_checks.take_changed_ports()
+        {
             self.handles
                 .accept_chain
                 .set(mark.map_or(Accepts::Nothing, |mark| Accepts::Traffic {
                     mark,
-                    health_check_ports: self.health_checks.ports().collect(),
+                    health_check_ports,
                 }));
         }
     }

@@ -1,7 +1,7 @@
 //! Tells load balancers, on each Service's `healthCheckNodePort`, whether this node has endpoints.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
@@ -34,6 +34,8 @@ pub struct HealthCheckPorts {
     addresses: Vec<IpAddr>,
     port_of: HashMap<ServiceKey, u16>,
     ports: HashMap<u16, Port>,
+    /// The set of ports is not as it was last reported.
+    unreported: bool,
 }
 
 #[derive(Debug, Default)]
@@ -60,6 +62,7 @@ impl HealthCheckPorts {
             addresses: all_addresses(),
             port_of: HashMap::new(),
             ports: HashMap::new(),
+            unreported: true,
         }
     }
 
@@ -77,13 +80,18 @@ impl HealthCheckPorts {
         }
     }
 
-    pub(crate) fn ports(&self) -> impl Iterator<Item = u16> {
-        self.ports.keys().copied()
+    /// The open ports: at the first call, and after that only if one has opened or closed.
+    pub(crate) fn take_changed_ports(&mut self) -> Option<BTreeSet<u16>> {
+        std::mem::take(&mut self.unreported).then(|| self.ports.keys().copied().collect())
     }
 
     /// The addresses to listen on; `None` is all of them.
     pub fn set_addresses(&mut self, addresses: Option<Vec<IpAddr>>) {
-        self.addresses = addresses.unwrap_or_else(all_addresses);
+        let addresses = addresses.unwrap_or_else(all_addresses);
+        if addresses == self.addresses {
+            return;
+        }
+        self.addresses = addresses;
         for port in Vec::from_iter(self.ports.keys().copied()) {
             self.update(port, |_| {});
         }
@@ -91,10 +99,12 @@ impl HealthCheckPorts {
 
     /// Changes a port's checks and makes its listeners match, leaving alone those that stay.
     fn update(&mut self, number: u16, change: impl FnOnce(&mut Checks)) {
+        self.unreported |= !self.ports.contains_key(&number);
         let port = self.ports.entry(number).or_default();
         port.checks.send_modify(change);
         let Some(check) = port.checks.borrow().values().next().copied() else {
             self.ports.remove(&number);
+            self.unreported = true;
             return;
         };
         let wanted = |ip: &IpAddr| local_endpoints(check, *ip).is_some();
@@ -166,4 +176,51 @@ fn answer(checks: &Checks, ip: IpAddr, health: &Health) -> Response {
         .headers_mut()
         .insert("x-load-balancing-endpoint-weight", count.into());
     response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Kind, Origin};
+
+    /// It has no family, so nothing listens.
+    fn check(port: u16) -> Option<HealthCheck> {
+        Some(HealthCheck {
+            port,
+            local_v4: None,
+            local_v6: None,
+        })
+    }
+
+    fn ports_and_key() -> (HealthCheckPorts, ServiceKey) {
+        let key = ServiceKey::new(Origin::Api, Kind::Service, "shop", "web");
+        (HealthCheckPorts::new(Health::new(Duration::ZERO)), key)
+    }
+
+    #[test]
+    fn the_same_addresses_again_touch_no_port() {
+        let (mut ports, key) = ports_and_key();
+        ports.set(&key, check(30_000));
+        let checks = ports.ports[&30_000].checks.subscribe();
+        ports.set_addresses(None);
+        assert!(!checks.has_changed().unwrap());
+        ports.set_addresses(Some(vec![Ipv4Addr::LOCALHOST.into()]));
+        assert!(checks.has_changed().unwrap());
+    }
+
+    #[test]
+    fn the_ports_are_listed_only_when_one_opens_or_closes() {
+        let (mut ports, key) = ports_and_key();
+        for (wanted, listed) in [
+            (None, Some([].into())),
+            (None, None),
+            (check(30_000), Some([30_000].into())),
+            (check(30_000), None),
+            (check(30_001), Some([30_001].into())),
+            (None, Some([].into())),
+        ] {
+            ports.set(&key, wanted);
+            assert_eq!(ports.take_changed_ports(), listed);
+        }
+    }
 }
