@@ -20,6 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
             .ipvs_only(),
         scenario(what_needs_ipvs_falls_back_with_an_event_without_it),
         scenario(the_canary_example_holds_its_shares).with_controller_manager(),
+        scenario(a_small_share_stays_small_with_many_backends),
         scenario(a_node_port_is_a_backend_from_every_node).covers(Mechanism::OutsideBackends),
     ];
     all.map(Scenario::portway_only).into()
@@ -229,6 +230,31 @@ fn the_canary_example_holds_its_shares(t: &Case) -> Result<()> {
     t.api.delete(&stable_pod)?;
     client.reaches(&frontend, &[&canary, &second])?;
     load.lost_nothing().map(drop)
+}
+
+/// One slot for each of the canary's backends, among a thousand or so, would give it 9%.
+fn a_small_share_stays_small_with_many_backends(t: &Case) -> Result<()> {
+    let (client, host) = (t.pod(A)?, t.outside()?);
+    let mut servers = Vec::new();
+    for (name, ports) in [("stable", 1000..1002), ("canary", 2000..2100)] {
+        let mut listed = Vec::new();
+        for port in ports {
+            servers.push(host.serve(name, port)?);
+            listed.push(format!("{}:{port}", host.ips.v4));
+        }
+        (one_port(t, name).annotate("backends", listed.join(", "))).apply()?;
+    }
+    let web = one_port(t, "web").annotate("split", "stable=99, canary=1");
+    let frontend = web.apply()?.cluster_ip(80);
+    t.settle()?;
+
+    let replies = client.tally(&frontend, 1200)?.0;
+    let canary = replies.iter().filter(|reply| reply.backend == "canary");
+    // Chance takes 1% of the sample past 36 less than once in ten million. IPVS's round of 10,000
+    // connections comes to the canary only at its end, so there is no lower bound.
+    let canary = canary.count();
+    ensure!(canary <= 36, "the canary got {canary} of 1200");
+    Ok(())
 }
 
 /// On the node that holds the address, a packet cannot be balanced a second time.

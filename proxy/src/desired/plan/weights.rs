@@ -2,8 +2,8 @@
 
 use super::{Backend, candidates::Candidate};
 
-/// The largest weight that `ipvsadm` can show and set.
-const MAX_WEIGHT: f64 = 65_535.0;
+/// What scaled weights add up to at most. IPVS sums them in 31 bits.
+const MAX_TOTAL: f64 = 1e9;
 /// How far rounding may move a backend from its share.
 const TOLERANCE: f64 = 0.005;
 
@@ -56,7 +56,7 @@ pub(super) fn finish(mut candidates: Vec<Candidate<'_>>) -> Vec<Backend> {
 
 fn round(weight: f64, multiplier: f64) -> u32 {
     if weight > 0.0 {
-        (weight * multiplier).round().clamp(1.0, MAX_WEIGHT) as u32
+        (weight * multiplier).round().max(1.0) as u32
     } else {
         0
     }
@@ -66,19 +66,16 @@ fn round(weight: f64, multiplier: f64) -> u32 {
 /// backend a run of connections as long as its lead, so smaller weights mix better.
 fn multiplier(weights: impl Iterator<Item = f64> + Clone) -> f64 {
     let weights = weights.filter(|weight| *weight > 0.0);
-    if weights
-        .clone()
-        .all(|weight| weight.fract() == 0.0 && weight <= MAX_WEIGHT)
-    {
+    if weights.clone().all(|weight| weight.fract() == 0.0) {
         return 1.0;
     }
     let lightest = weights.clone().fold(f64::INFINITY, f64::min);
-    let heaviest = weights.clone().fold(0.0, f64::max);
+    let total: f64 = weights.clone().sum();
     let is_whole = |weight: f64| (weight.round() - weight).abs() <= weight * TOLERANCE;
     // With the lightest at 100, every weight is within the tolerance of a whole number.
     (1..=100)
         .map(|units| f64::from(units) / lightest)
-        .take_while(|factor| heaviest * factor <= MAX_WEIGHT)
+        .take_while(|factor| total * factor <= MAX_TOTAL)
         .find(|factor| weights.clone().all(|weight| is_whole(weight * factor)))
-        .unwrap_or(MAX_WEIGHT / heaviest)
+        .unwrap_or(MAX_TOTAL / total)
 }

@@ -4,6 +4,7 @@
 mod dnat;
 mod fallback;
 mod ipvs;
+mod slots;
 
 pub(crate) use self::fallback::Fallback;
 use self::{dnat::Dnat, ipvs::Ipvs};

@@ -1,6 +1,7 @@
 //! The catalog and the planner together. Each case plans the object named `web`.
 
 mod notation;
+mod shares;
 
 use self::notation::{Kernel, address, apply, backends, catalog, frontends, key, policy};
 use super::{ServicePlan, plan};
@@ -135,7 +136,7 @@ fn shares_hold_whatever_the_endpoint_counts() {
         service web 10.96.0.1 | split: a=1, b=1; BOTH; slice a 1 2; slice b 2 => 1=1, 2=3
         service web 10.96.0.1 | split: a=1, b=9; BOTH; slice a 1; slice b 2+unready => 1=1, 2=not ready
         service web 10.96.0.1 | split: a=1, b=0; BOTH; slice a 1; slice b 2 => 1=1, 2=weight 0
-        service web 10.96.0.1 | split: a=65535, b=1; BOTH; slice a 1; slice b 2 3 => 1=65535, 2=1, 3=1
+        service web 10.96.0.1 | split: a=65535, b=1; BOTH; slice a 1; slice b 2 3 => 1=131070, 2=1, 3=1
         service web 10.96.0.1 | split: web=3, a=1; BOTH; slice web 1; slice a 2 => 1=3, 2=1
         service web 10.96.0.1 | split: a=1, c=1; BOTH; slice a 1 => 1=1 ! no such Service
         service web 10.96.0.1 | split: c=1; service other/c 10.96.0.4; slice web 1 => 1=1 ! no such Service

@@ -15,10 +15,11 @@ use serde_json::{Value, json};
 use crate::{
     desired::{
         catalog::{Catalog, ThisNode},
+        datapath::{FrontendEntries, Renderer},
         plan::{PortPlan, Rotation, ServicePlan},
     },
     inputs::source::manifests,
-    model::{Object, Origin, Policy, ServiceKey, Socket, Update, VipRange},
+    model::{DataPath, Object, Origin, Policy, ServiceKey, Socket, Update, VipRange},
 };
 
 const NODE: &str = r#"{"kind": "Node", "metadata": {"name": "here", "labels": {"topology.kubernetes.io/zone": "near"}},
@@ -87,7 +88,7 @@ fn object(age: usize, line: &str) -> Value {
     let mut object = json!({
         "kind": kind,
         "metadata": { "namespace": namespace, "name": name, "creationTimestamp": format!("2025-01-01T00:00:{age:02}Z") },
-        "spec": { ip_field: [words[2]], "ports": [{ "name": "app", "port": 80 }] },
+        "spec": { ip_field: list(words[2]), "ports": [{ "name": "app", "port": 80 }] },
     });
     if words[0] == "import" {
         object["spec"]["type"] = "ClusterSetIP".into();
@@ -97,7 +98,7 @@ fn object(age: usize, line: &str) -> Value {
             "nodePort" | "port" => {
                 object["spec"]["ports"][0][field] = value.parse::<u16>().unwrap().into()
             }
-            "externalIPs" => object["spec"][field] = json!([value]),
+            "externalIPs" => object["spec"][field] = list(value),
             "proxy" => {
                 object["metadata"]["labels"]["service.kubernetes.io/service-proxy-name"] =
                     value.into()
@@ -109,6 +110,10 @@ fn object(age: usize, line: &str) -> Value {
         object["metadata"]["annotations"][format!("portway.dev/{}", key.trim())] = value.into();
     }
     object
+}
+
+fn list(text: &str) -> Value {
+    text.split(',').collect()
 }
 
 fn slice(age: usize, owner: &str, endpoints: &[&str]) -> Value {
@@ -175,6 +180,22 @@ pub fn frontends(plan: &ServicePlan) -> String {
     let frontends = plan.ports.iter().flat_map(|port| &port.fronts);
     let shown = frontends.map(|frontend| frontend.socket.socket_addr().to_string());
     shown.collect::<Vec<_>>().join(", ")
+}
+
+/// Every frontend's entries, on a node that has those of `before`.
+pub fn render(
+    plan: &ServicePlan,
+    path: DataPath,
+    before: &[(Socket, FrontendEntries)],
+) -> Vec<(Socket, FrontendEntries)> {
+    let current = (before.iter()).map(|(socket, held)| (*socket, held.entries.clone().into()));
+    let renderer = Renderer {
+        path,
+        trusted: false,
+        missing_schedulers: &[],
+        current: &current.collect(),
+    };
+    renderer.render(plan).into_iter().flatten().collect()
 }
 
 /// A kernel whose frontends all lead to these backends.
