@@ -2,11 +2,14 @@
 
 use std::net::SocketAddr;
 
-use super::{Exclusion, Planner, PortContext};
+use super::{Exclusion, Planner, PortContext, clusters::is_meant_for};
 use crate::model::{
     BackendsMode, Endpoint, EndpointExtra, EndpointSlice, Family, Name, Origin, Reason,
     special_purpose,
 };
+
+/// How many of the slices' ports a warning names.
+const MAX_PORTS_SHOWN: usize = 8;
 
 /// A backend while it is being judged. Weights are fractions until the plan is finished.
 #[derive(Clone, Debug)]
@@ -99,12 +102,12 @@ impl<'a> Planner<'a> {
         context: PortContext<'a>,
         candidates: &mut Vec<Candidate<'a>>,
     ) {
-        let slices = self.slices(context);
         let target = context
             .settings
             .find(|annotations| annotations.target_port.get(context.port));
+        let slices = self.slices(context, target.is_some());
         let mut matched = false;
-        for (slice, cluster) in &slices {
+        for (slice, listed, cluster) in &slices {
             let port = target.and_then(|target| {
                 let cluster = cluster.as_ref().or(self
                     .catalog
@@ -116,7 +119,7 @@ impl<'a> Planner<'a> {
                 let named = by_cluster.find(|(name, _)| Some(name) == cluster);
                 named.map(|(_, port)| *port).or(target.default)
             });
-            let Some(port) = port.or_else(|| slice.port_for(context.port)) else {
+            let Some(port) = port.or(*listed) else {
                 continue;
             };
             matched = true;
@@ -140,7 +143,7 @@ impl<'a> Planner<'a> {
             }
         }
         if !matched {
-            self.explain_port_mismatch(context, slices.iter().map(|(slice, _)| *slice));
+            self.explain_port_mismatch(context);
         }
     }
 
@@ -162,28 +165,33 @@ impl<'a> Planner<'a> {
 
     /// Only where people write the names on both sides: the cluster's own controller is briefly
     /// out of step after every rename.
-    fn explain_port_mismatch(
-        &mut self,
-        context: PortContext<'a>,
-        slices: impl Iterator<Item = &'a EndpointSlice>,
-    ) {
-        let written =
-            context.settings.is_annotated() || context.service.key.origin == Origin::Manifest;
-        let mut offered: Vec<String> = slices
-            .filter(|slice| written || slice.imported.is_some())
-            .flat_map(|slice| &slice.ports)
-            .map(|port| format!("{:?} ({})", port.name, port.protocol))
-            .collect();
-        offered.sort();
-        offered.dedup();
+    fn explain_port_mismatch(&mut self, context: PortContext<'a>) {
+        let ports = self.slice_ports(context.service);
+        let offered = (ports.summary).get_or_init(|| summarize(context, &ports.slices));
         if !offered.is_empty() {
             let message = format!(
-                "port {:?} ({}) matches no port of its EndpointSlices, which have {}; ports match by name and protocol, so rename it or set portway.dev/target-port",
-                context.port.name,
-                context.port.protocol,
-                offered.join(", ")
+                "port {:?} ({}) matches no port of its EndpointSlices, which have {offered}; ports match by name and protocol, so rename it or set portway.dev/target-port",
+                context.port.name, context.port.protocol,
             );
             self.warn(Reason::NoBackends, message);
         }
+    }
+}
+
+fn summarize(context: PortContext<'_>, slices: &[&EndpointSlice]) -> String {
+    let written = context.settings.is_annotated() || context.service.key.origin == Origin::Manifest;
+    let mut offered: Vec<String> = (slices.iter())
+        .filter(|slice| is_meant_for(context.service, slice))
+        .filter(|slice| written || slice.imported.is_some())
+        .flat_map(|slice| &slice.ports)
+        .map(|port| format!("{:?} ({})", port.name, port.protocol))
+        .collect();
+    offered.sort();
+    offered.dedup();
+    let more = offered.len().saturating_sub(MAX_PORTS_SHOWN);
+    offered.truncate(MAX_PORTS_SHOWN);
+    match more {
+        0 => offered.join(", "),
+        _ => format!("{} and {more} more", offered.join(", ")),
     }
 }

@@ -1,10 +1,11 @@
 //! Backends imported from other clusters: which count, where they are from, and who is preferred.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, rc::Rc};
 
 use super::{
     Exclusion, Planner, PortContext,
     candidates::{Candidate, CandidateOrigin},
+    port_index::SlicePorts,
     weights,
 };
 use crate::{
@@ -15,35 +16,41 @@ use crate::{
 /// Karmada names the slices of a derived Service `imported-<cluster>-<source slice>`.
 const KARMADA_SLICE_PREFIX: &str = "imported-";
 
+/// A slice, its number for the port being planned, and the cluster that it was imported from.
+type PortSlice<'a> = (&'a EndpointSlice, Option<u16>, Option<Name>);
+
 impl<'a> Planner<'a> {
-    /// The port's slices, each with the cluster that it was imported from.
-    pub(super) fn slices(
-        &mut self,
-        context: PortContext<'a>,
-    ) -> Vec<(&'a EndpointSlice, Option<Name>)> {
-        let mut slices: Vec<_> = (self.all_slices(context.service).into_iter())
-            .filter(|slice| {
-                !slice.headless
-                    || slice.imported.is_some()
-                    || context.service.cluster_ips.is_empty()
-            })
-            .map(|slice| (slice, self.source_cluster(context, slice)))
+    /// The slices that list the port, or with `all` the others too.
+    pub(super) fn slices(&mut self, context: PortContext<'a>, all: bool) -> Vec<PortSlice<'a>> {
+        let slices = self.slice_ports(context.service).of(context.port, all);
+        let mut slices: Vec<_> = (slices.into_iter())
+            .filter(|(slice, _)| is_meant_for(context.service, slice))
+            .map(|(slice, port)| (slice, port, self.source_cluster(context, slice)))
             .collect();
 
         // Submariner's entry for a cluster is that cluster's ClusterIP. Where another producer
         // lists the pods behind it, the two are the same backends.
         let described: Vec<Name> = (slices.iter())
-            .filter(|(slice, _)| !is_submariner(slice) && slice.port_for(context.port).is_some())
-            .filter(|(slice, _)| !slice.endpoints.is_empty())
-            .filter_map(|(_, cluster)| cluster.clone())
+            .filter(|(slice, port, _)| !is_submariner(slice) && port.is_some())
+            .filter(|(slice, ..)| !slice.endpoints.is_empty())
+            .filter_map(|(.., cluster)| cluster.clone())
             .collect();
-        slices.retain(|(slice, cluster)| {
+        slices.retain(|(slice, _, cluster)| {
             !is_submariner(slice)
                 || cluster
                     .as_ref()
                     .is_none_or(|name| !described.contains(name))
         });
         slices
+    }
+
+    pub(super) fn slice_ports(&mut self, service: &'a Service) -> Rc<SlicePorts<'a>> {
+        if let Some(known) = self.slice_ports.get(&service.key) {
+            return known.clone();
+        }
+        let ports = Rc::new(SlicePorts::new(self.all_slices(service)));
+        self.slice_ports.insert(&service.key, ports.clone());
+        ports
     }
 
     /// An import also has the slices of its derived Services.
@@ -211,6 +218,10 @@ fn karmada_cluster<'n>(
         (None | Some((false, ..)), Some((cluster, _))) => Some(cluster.into()),
         _ => best.map(|(_, _, cluster)| cluster.clone()),
     }
+}
+
+pub(super) fn is_meant_for(service: &Service, slice: &EndpointSlice) -> bool {
+    !slice.headless || slice.imported.is_some() || service.cluster_ips.is_empty()
 }
 
 fn is_submariner(slice: &EndpointSlice) -> bool {

@@ -8,6 +8,7 @@ use super::{Frontend, Planner, PortContext};
 use crate::{
     desired::catalog::Dependency,
     model::{ClaimKind, Family, Kind, Origin, Reason, Service, Socket, TrafficPolicy},
+    support::collections::HashSet,
 };
 
 /// An address that the Service was admitted to.
@@ -22,6 +23,7 @@ impl<'a> Planner<'a> {
         let vip_only = self.kube_proxy_keeps_frontends(service);
         let disabled = &self.catalog.this_node().disabled_families;
         let mut admitted: Vec<AdmittedAddress> = Vec::new();
+        let mut seen = HashSet::default();
         for (ip, kind) in ClaimKind::addresses_of(service) {
             let allocated = kind == ClaimKind::ClusterIp && service.key.origin == Origin::Api;
             if !allocated {
@@ -30,13 +32,16 @@ impl<'a> Planner<'a> {
             }
             if (vip_only && kind != ClaimKind::Vip)
                 || disabled.contains(&Family::of(ip))
-                || admitted.iter().any(|address| address.ip == ip)
+                || seen.contains(&ip)
                 || (kind == ClaimKind::ClustersetIp && self.is_derived_address(service, ip))
             {
                 continue;
             }
             match self.catalog.admit(service, ip, kind) {
-                Ok(()) => admitted.push(AdmittedAddress { ip, kind }),
+                Ok(()) => {
+                    seen.insert(ip);
+                    admitted.push(AdmittedAddress { ip, kind });
+                }
                 Err(warning) => self.plan.warnings.push(warning),
             }
         }
@@ -92,22 +97,21 @@ impl<'a> Planner<'a> {
             if kind != ClaimKind::NodePort && self.catalog.is_node_port_address(ip) {
                 self.depend(Dependency::NodePort(port.protocol, number));
             }
-            let planned = self.plan.ports.iter().flat_map(|port| &port.fronts);
-            if planned
-                .chain(&frontends)
-                .any(|frontend| frontend.socket == socket)
-            {
+            if self.planned.contains(&socket) {
                 continue;
             }
             match self.catalog.admit_port(service, socket, kind) {
-                Ok(()) => frontends.push(self.frontend(context, socket, kind)),
+                Ok(()) => {
+                    self.planned.insert(socket);
+                    frontends.push(self.frontend(context, socket, kind));
+                }
                 Err(warning) => self.plan.warnings.push(warning),
             }
         }
         frontends
     }
 
-    fn frontend(&self, context: PortContext<'a>, socket: Socket, kind: ClaimKind) -> Frontend {
+    fn frontend(&mut self, context: PortContext<'a>, socket: Socket, kind: ClaimKind) -> Frontend {
         let service = context.service;
         let detects_pods = self.catalog.detects_pods(context.family);
         let (policy, inside_policy, pods, outsiders) = if kind.is_external() {

@@ -6,6 +6,7 @@ use super::{PortPlan, ServicePlan};
 use crate::{
     desired::catalog::Catalog,
     model::{ClaimKind, Family, Protocol, Role, ServiceKey, TrafficPolicy},
+    support::collections::HashMap,
 };
 
 /// Where to listen, and the frontend to pass each connection on to.
@@ -21,14 +22,21 @@ pub(crate) fn localhost_ports(
     key: &ServiceKey,
     plan: &ServicePlan,
 ) -> Vec<LocalhostPort> {
+    let declared = catalog
+        .service(key)
+        .into_iter()
+        .flat_map(|service| &service.ports);
+    let node_ports: HashMap<_, _> = declared
+        .filter_map(|port| Some(((port.port, port.protocol), port.node_port?)))
+        .collect();
     let of = |port: &PortPlan| {
         let is_served = port.protocol == Protocol::Tcp
             && catalog.policy().role == Role::Replace
             && catalog.parity().localhost_node_ports.contains(&port.family)
             && port.has_backends(TrafficPolicy::Cluster);
-        let mut declared = catalog.service(key).filter(|_| is_served)?.ports.iter();
-        let declared =
-            declared.find(|own| (own.port, own.protocol) == (port.port, port.protocol))?;
+        let node_port = *node_ports
+            .get(&(port.port, port.protocol))
+            .filter(|_| is_served)?;
         let of_kind = |kind| port.fronts.iter().find(|frontend| frontend.kind == kind);
         let frontend = of_kind(ClaimKind::NodePort).or(of_kind(ClaimKind::ClusterIp))?;
         let loopback: IpAddr = match port.family {
@@ -36,7 +44,7 @@ pub(crate) fn localhost_ports(
             Family::V6 => Ipv6Addr::LOCALHOST.into(),
         };
         Some(LocalhostPort {
-            address: SocketAddr::new(loopback, declared.node_port?),
+            address: SocketAddr::new(loopback, node_port),
             frontend: frontend.socket.socket_addr(),
         })
     };

@@ -5,6 +5,7 @@ mod clusters;
 mod data_path;
 mod frontends;
 mod localhost;
+mod port_index;
 mod probing;
 mod role;
 mod selection;
@@ -16,20 +17,25 @@ mod tests;
 mod types;
 mod weights;
 
-use std::{collections::HashSet, net::SocketAddr};
+use std::{net::SocketAddr, rc::Rc};
 
 pub(crate) use data_path::PathReason;
 pub(crate) use localhost::{LocalhostPort, localhost_ports};
 pub(crate) use static_backends::listed_backends;
 pub use types::*;
 
-use self::{candidates::Candidate, settings::EffectiveAnnotations};
+use self::{
+    candidates::Candidate,
+    port_index::{SlicePorts, TargetPorts},
+    settings::EffectiveAnnotations,
+};
 use crate::{
     desired::catalog::{Catalog, Dependency},
     model::{
         Algorithm, DataPath, Family, HealthCheck, Reason, Scheduler, Service, ServiceKey,
         ServicePort, Socket, Warning,
     },
+    support::collections::{HashMap, HashSet},
 };
 
 /// What the kernel does now. It stands in for a probe or a look-up that has no result yet, so that
@@ -54,6 +60,9 @@ pub fn plan(catalog: &Catalog, key: &ServiceKey, rotation: Option<&dyn Rotation>
         catalog,
         rotation,
         frontends: Vec::new(),
+        planned: HashSet::default(),
+        slice_ports: HashMap::default(),
+        target_ports: HashMap::default(),
         path: Vec::new(),
         steps: 0,
         plan: ServicePlan::default(),
@@ -70,6 +79,10 @@ struct Planner<'a> {
     rotation: Option<&'a dyn Rotation>,
     /// The frontends of the port being planned.
     frontends: Vec<Socket>,
+    /// The frontends of every port so far.
+    planned: HashSet<Socket>,
+    slice_ports: HashMap<&'a ServiceKey, Rc<SlicePorts<'a>>>,
+    target_ports: HashMap<&'a ServiceKey, TargetPorts<'a>>,
     /// The Services whose backends are being gathered, outermost first.
     path: Vec<&'a ServiceKey>,
     /// How many other Services the current port has borrowed backends from.
@@ -105,7 +118,7 @@ impl<'a> Planner<'a> {
                     family,
                 };
                 if let Some(ready) = self.plan_port(context, &addresses) {
-                    local.get_or_insert_with(HashSet::new).extend(ready);
+                    local.get_or_insert_with(HashSet::default).extend(ready);
                 }
             }
         }

@@ -97,7 +97,7 @@ impl<'a> Planner<'a> {
 
     /// Whether kube-proxy finds no backend under a policy, and so rejects or drops the frontend.
     pub(super) fn kube_proxy_blocks(
-        &self,
+        &mut self,
         context: PortContext<'a>,
         policy: TrafficPolicy,
     ) -> bool {
@@ -107,9 +107,8 @@ impl<'a> Planner<'a> {
             return false;
         }
         let node = &self.catalog.policy().node_name;
-        !(self.catalog.slices(&service.key))
-            .filter(|slice| slice.port_for(port).is_some())
-            .flat_map(|slice| &slice.endpoints)
+        !(self.slice_ports(service).of(port, false).iter())
+            .flat_map(|(slice, _)| &slice.endpoints)
             .filter(|endpoint| Family::of(endpoint.address) == context.family)
             .filter(|endpoint| {
                 policy == TrafficPolicy::Cluster || endpoint.node.as_ref() == Some(node)

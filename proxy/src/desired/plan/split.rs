@@ -3,12 +3,13 @@
 use super::{
     Exclusion, Planner, PortContext,
     candidates::{Candidate, CandidateOrigin},
+    port_index::TargetPorts,
     settings::EffectiveAnnotations,
     weights,
 };
 use crate::{
     desired::catalog::Dependency,
-    model::{Kind, Reason, Service, ServicePort},
+    model::{Kind, Reason, ServicePort},
 };
 
 /// How deep Services may borrow from one another.
@@ -68,7 +69,9 @@ impl<'a> Planner<'a> {
     ) -> Result<Vec<Candidate<'a>>, String> {
         let service = (self.other_service(key))
             .ok_or("this namespace has no such Service; create it or correct the name")?;
-        let port = matching_port(service, context.port).ok_or_else(|| {
+        let ports =
+            (self.target_ports.entry(&service.key)).or_insert_with(|| TargetPorts::new(service));
+        let port = ports.matching(context.port).ok_or_else(|| {
             let ServicePort {
                 name,
                 port,
@@ -162,17 +165,4 @@ pub(super) fn flatten(mut candidates: Vec<Candidate<'_>>) -> Vec<Candidate<'_>> 
         }));
     }
     candidates
-}
-
-/// By name, else by number, else the only port of that protocol.
-fn matching_port<'a>(service: &'a Service, wanted: &ServicePort) -> Option<&'a ServicePort> {
-    let ports = || {
-        service
-            .ports
-            .iter()
-            .filter(|port| port.protocol == wanted.protocol)
-    };
-    (ports().find(|port| port.name == wanted.name))
-        .or_else(|| ports().find(|port| port.port == wanted.port))
-        .or_else(|| ports().next().filter(|_| service.ports.len() == 1))
 }

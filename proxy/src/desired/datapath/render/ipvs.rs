@@ -1,5 +1,7 @@
 //! The IPVS data path: a virtual server on each frontend's real address.
 
+use std::{cell::OnceCell, iter::successors};
+
 use super::{Balancer, Dnat, has_in_cluster_pool};
 use crate::{
     desired::{
@@ -10,6 +12,7 @@ use crate::{
         plan::{Frontend, PortPlan, ServicePlan},
     },
     model::{Algorithm, ClaimKind, Family, Protocol, Reason, Socket, TrafficPolicy, Warning},
+    support::collections::HashMap,
 };
 
 pub(super) struct Ipvs<'a> {
@@ -19,6 +22,8 @@ pub(super) struct Ipvs<'a> {
     /// Schedulers that this kernel turned out not to have.
     pub missing: &'a [Algorithm],
     pub dnat: Dnat<'a>,
+    /// Few Services need any.
+    pub auxiliary_ports: OnceCell<AuxiliaryPorts>,
 }
 
 impl Balancer for Ipvs<'_> {
@@ -136,8 +141,13 @@ impl Ipvs<'_> {
         if anchor.policy == policy && !anchor.shadowed {
             return Some(anchor.socket);
         }
+        let ports = (self.auxiliary_ports).get_or_init(|| auxiliary_ports(self.plan));
+        let [cluster, local] = *ports.get(&(port.protocol, port.family, port.port))?;
         let socket = Socket {
-            port: self.auxiliary_port(port, policy)?,
+            port: match policy {
+                TrafficPolicy::Cluster => cluster?,
+                TrafficPolicy::Local => local?,
+            },
             ..anchor.socket
         };
         if !auxiliaries
@@ -161,30 +171,48 @@ impl Ipvs<'_> {
         }
         Some(socket)
     }
+}
 
-    /// Derived from the port, so that it survives a restart, and past all that the Service declares
-    /// or that its earlier ports could be given.
-    fn auxiliary_port(&self, wanted: &PortPlan, policy: TrafficPolicy) -> Option<u16> {
-        let ports = || {
-            (self.plan.ports.iter())
-                .filter(|port| (port.protocol, port.family) == (wanted.protocol, wanted.family))
-        };
-        let mut taken: std::collections::HashSet<u16> =
-            ports().map(|port| port.port).chain([0]).collect();
-        for port in ports() {
-            for (candidate, offset) in [
-                (TrafficPolicy::Cluster, 0x8000),
-                (TrafficPolicy::Local, 0xc000),
-            ] {
-                let first = port.port.wrapping_add(offset);
-                let auxiliary = (first..=u16::MAX)
-                    .chain(0..first)
-                    .find(|number| taken.insert(*number))?;
-                if port.port == wanted.port && candidate == policy {
-                    return Some(auxiliary);
-                }
-            }
+/// For each port, the numbers of its two possible auxiliary virtual servers.
+pub(super) type AuxiliaryPorts = HashMap<(Protocol, Family, u16), [Option<u16>; 2]>;
+
+/// Each is derived from its port, so that it survives a restart, and is past all that the Service
+/// declares or that its earlier ports could be given.
+fn auxiliary_ports(plan: &ServicePlan) -> AuxiliaryPorts {
+    let mut spaces: HashMap<_, TakenPorts> = HashMap::default();
+    for port in &plan.ports {
+        let taken = spaces.entry((port.protocol, port.family)).or_default();
+        taken.take_from(port.port);
+    }
+    let assign = |port: &PortPlan| {
+        let taken = spaces.entry((port.protocol, port.family)).or_default();
+        let numbers =
+            [0x8000, 0xc000].map(|offset| taken.take_from(port.port.wrapping_add(offset)));
+        ((port.protocol, port.family, port.port), numbers)
+    };
+    plan.ports.iter().map(assign).collect()
+}
+
+/// Each taken number, with a later one up to which all are taken, so that no run is walked twice.
+struct TakenPorts(HashMap<u16, u16>);
+
+impl Default for TakenPorts {
+    fn default() -> Self {
+        Self([(0, 1)].into_iter().collect())
+    }
+}
+
+impl TakenPorts {
+    /// The first free number from `first` on, wrapping round.
+    fn take_from(&mut self, first: u16) -> Option<u16> {
+        if self.0.len() > usize::from(u16::MAX) {
+            return None;
         }
-        None
+        let run = Vec::from_iter(successors(Some(first), |number| {
+            self.0.get(number).copied()
+        }));
+        let free = *run.last()?;
+        (self.0).extend(run.into_iter().map(|number| (number, free.wrapping_add(1))));
+        Some(free)
     }
 }

@@ -78,6 +78,7 @@ impl Renderer<'_> {
             trusted: self.trusted,
             missing: self.missing_schedulers,
             dnat,
+            auxiliary_ports: Default::default(),
         })
     }
 }

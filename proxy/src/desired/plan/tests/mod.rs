@@ -1,5 +1,6 @@
 //! The catalog and the planner together. Each case plans the object named `web`.
 
+mod many_ports;
 mod notation;
 mod shares;
 

@@ -19,7 +19,7 @@ use crate::{
         plan::{PortPlan, Rotation, ServicePlan},
     },
     inputs::source::manifests,
-    model::{DataPath, Object, Origin, Policy, ServiceKey, Socket, Update, VipRange},
+    model::{DataPath, Object, Origin, Policy, ServiceKey, ServicePort, Socket, Update, VipRange},
 };
 
 const NODE: &str = r#"{"kind": "Node", "metadata": {"name": "here", "labels": {"topology.kubernetes.io/zone": "near"}},
@@ -180,6 +180,22 @@ pub fn frontends(plan: &ServicePlan) -> String {
     let frontends = plan.ports.iter().flat_map(|port| &port.fronts);
     let shown = frontends.map(|frontend| frontend.socket.socket_addr().to_string());
     shown.collect::<Vec<_>>().join(", ")
+}
+
+/// Gives a Service the ports 1 to `count`, named `p1` and so on, in place of `app`.
+pub fn with_ports(catalog: &mut Catalog, name: &str, count: u16) -> ServiceKey {
+    let key = key(catalog, name);
+    let mut service = catalog.service(&key).unwrap().clone();
+    let app = service.ports[0].clone();
+    let port = |port| ServicePort {
+        name: format!("p{port}").into(),
+        port,
+        node_port: app.node_port.map(|first| first + port),
+        ..app
+    };
+    service.ports = (1..=count).map(port).collect();
+    catalog.apply(Update::Apply(Object::Service(service)));
+    key
 }
 
 /// Every frontend's entries, on a node that has those of `before`.
