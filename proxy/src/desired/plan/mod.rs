@@ -10,6 +10,7 @@ mod probing;
 mod role;
 mod selection;
 mod settings;
+mod size;
 mod split;
 mod static_backends;
 #[cfg(test)]
@@ -21,6 +22,7 @@ use std::{net::SocketAddr, rc::Rc};
 
 pub(crate) use data_path::PathReason;
 pub(crate) use localhost::{LocalhostPort, localhost_ports};
+pub(crate) use size::{HASHED_SLOTS, slots_per_frontend};
 pub(crate) use static_backends::listed_backends;
 pub use types::*;
 
@@ -65,6 +67,8 @@ pub fn plan(catalog: &Catalog, key: &ServiceKey, rotation: Option<&dyn Rotation>
         target_ports: HashMap::default(),
         path: Vec::new(),
         steps: 0,
+        listed: 0,
+        budget: size::EntryBudget::default(),
         plan: ServicePlan::default(),
     };
     planner.plan_service(service);
@@ -87,6 +91,9 @@ struct Planner<'a> {
     path: Vec<&'a ServiceKey>,
     /// How many other Services the current port has borrowed backends from.
     steps: usize,
+    /// How many items of `backends` annotations the current port has read.
+    listed: usize,
+    budget: size::EntryBudget,
     plan: ServicePlan,
 }
 
@@ -109,8 +116,9 @@ impl<'a> Planner<'a> {
         let addresses = self.addresses(service);
         self.check_import(service);
         let mut local = [None, None];
-        for (family, local) in Family::ALL.into_iter().zip(&mut local) {
-            for port in &service.ports {
+        // Port by port, so that at the limit the earlier ones have both families.
+        'ports: for (index, port) in service.ports.iter().enumerate() {
+            for (family, local) in Family::ALL.into_iter().zip(&mut local) {
                 let context = PortContext {
                     service,
                     settings,
@@ -120,8 +128,13 @@ impl<'a> Planner<'a> {
                 if let Some(ready) = self.plan_port(context, &addresses) {
                     local.get_or_insert_with(HashSet::default).extend(ready);
                 }
+                if let Some(warning) = self.budget.refusal(service, index) {
+                    self.plan.warnings.push(warning);
+                    break 'ports;
+                }
             }
         }
+        self.plan.ports.sort_by_key(|port| port.family);
         match PathReason::choose(self.catalog, service, &self.plan).path() {
             DataPath::Ipvs => self.check_exclusion(service),
             DataPath::Nftables => self.plan.contested = true,
@@ -147,7 +160,7 @@ impl<'a> Planner<'a> {
             return None;
         }
         self.frontends = frontends.iter().map(|frontend| frontend.socket).collect();
-        self.steps = 0;
+        (self.steps, self.listed) = (0, 0);
         let candidates = self.backends(context);
         let local_ready = (candidates.iter())
             .filter(|candidate| {
@@ -160,7 +173,7 @@ impl<'a> Planner<'a> {
         let backends = weights::finish(candidates);
         let port = context.port;
         let scheduler = self.scheduler(context, &backends);
-        self.plan.ports.push(PortPlan {
+        let mut planned = PortPlan {
             name: port.name.clone(),
             protocol: port.protocol,
             port: port.port,
@@ -174,7 +187,13 @@ impl<'a> Planner<'a> {
             backends,
             affinity: context.service.affinity,
             max_connections: context.max_connections(),
-        });
+        };
+        self.budget
+            .admit(context.service, &mut planned, self.listed);
+        if planned.fronts.is_empty() {
+            return None;
+        }
+        self.plan.ports.push(planned);
         Some(local_ready)
     }
 

@@ -33,6 +33,7 @@ impl<'a> Planner<'a> {
         let masquerade = context.settings.find(|annotations| annotations.masquerade) != Some(false);
         let mut candidates: Vec<Candidate<'a>> = Vec::new();
         let mut presumed: Vec<Candidate<'a>> = Vec::new();
+        self.listed += context.static_backends().len();
         for backend in context.static_backends() {
             let port = (backend.port.or(context.port.target_port)).unwrap_or(context.port.port);
             let candidate = |ip| Candidate {

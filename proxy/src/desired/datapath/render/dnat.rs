@@ -15,6 +15,8 @@ use crate::{
 pub(super) struct Dnat<'a> {
     /// For the slots that backends have now.
     pub current: &'a HashMap<Socket, Box<[Entry]>>,
+    /// How many slots weights may make one frontend take.
+    pub room: usize,
 }
 
 impl Dnat<'_> {
@@ -38,7 +40,8 @@ impl Balancer for Dnat<'_> {
             let pool =
                 (port.pool(policy)).map(|(backend, weight)| (backend.address.into(), weight));
             let pool = Vec::from_iter(pool);
-            (!pool.is_empty()).then(|| Layout::new(&pool, selection != Selection::Random))
+            (!pool.is_empty())
+                .then(|| Layout::new(&pool, selection != Selection::Random, self.room))
         };
         let (mut cluster, mut local) = (None, None);
         for (frontend, (_, desired)) in port.fronts.iter().zip(frontends) {

@@ -10,7 +10,7 @@ pub(crate) use self::fallback::Fallback;
 use self::{dnat::Dnat, ipvs::Ipvs};
 use super::{Entry, FrontendEntries, FrontendSet, KnownEndpoints, SharedEntry};
 use crate::{
-    desired::plan::{Frontend, PortPlan, ServicePlan},
+    desired::plan::{Frontend, PortPlan, ServicePlan, slots_per_frontend},
     model::{Algorithm, DataPath, Socket, TrafficPolicy, Warning},
     support::collections::HashMap,
 };
@@ -69,6 +69,7 @@ impl Renderer<'_> {
     fn balancer<'a>(&'a self, plan: &'a ServicePlan) -> Box<dyn Balancer + 'a> {
         let dnat = Dnat {
             current: self.current,
+            room: slots_per_frontend(plan),
         };
         if !self.uses_ipvs(plan) {
             return Box::new(dnat);

@@ -2,14 +2,15 @@
 
 use std::{iter::repeat_n, net::IpAddr};
 
-use crate::{desired::datapath::AddrPort, support::collections::HashMap};
+use crate::{
+    desired::{datapath::AddrPort, plan::HASHED_SLOTS},
+    support::collections::HashMap,
+};
 
 /// Weights that add up to more are scaled down, but to no fewer slots than this.
 const FEWEST_SCALED: u64 = 1024;
 /// Rather than pass this many slots, or four for each backend, the lightest backends go without.
 const MOST_SCALED: u64 = 16_384;
-/// Source hashing spreads up to a quarter as many backends over this many slots.
-const HASHED_SLOTS: usize = 256;
 
 /// A pool's slots, as far as they are the same for every frontend that has the pool.
 pub(super) enum Layout {
@@ -20,8 +21,8 @@ pub(super) enum Layout {
 }
 
 impl Layout {
-    /// The pool is not empty, and no weight is 0.
-    pub fn new(pool: &[(AddrPort, u32)], is_hashed: bool) -> Self {
+    /// The pool is not empty, and no weight is 0. Weights alone take it to no more slots than `room`.
+    pub fn new(pool: &[(AddrPort, u32)], is_hashed: bool, room: usize) -> Self {
         let weights = || pool.iter().map(|(_, weight)| u64::from(*weight));
         let (total, lightest) = (weights().sum::<u64>(), weights().min().unwrap_or(1));
         let backends = pool.len() as u64;
@@ -31,12 +32,16 @@ impl Layout {
                 return Self::Agreed(draft);
             }
             let count = (total / lightest).clamp(FEWEST_SCALED, MOST_SCALED);
-            return Self::Agreed(correct(&draft, pool, count.next_power_of_two() as usize));
+            let most = 1 << room.max(HASHED_SLOTS).ilog2();
+            let count = (count.next_power_of_two() as usize).min(most);
+            return Self::Agreed(correct(&draft, pool, count));
         }
         let exact = total / weights().fold(0, gcd);
         // The lightest backends get a whole number each, since rounding would hurt them most.
         let each = (FEWEST_SCALED.max(4 * backends) * lightest).div_ceil(total);
-        let most = MOST_SCALED.max(4 * backends);
+        let most = MOST_SCALED
+            .max(4 * backends)
+            .min(room.max(pool.len()) as u64);
         let count = (each * total / lightest).min(exact).min(most);
         Self::Kept(Quotas::new(pool, count as usize))
     }
@@ -194,7 +199,7 @@ mod tests {
     }
 
     fn refill(before: Vec<AddrPort>, pool: &[(AddrPort, u32)]) -> Vec<AddrPort> {
-        Layout::new(pool, false).fill(before.into_iter())
+        Layout::new(pool, false, usize::MAX).fill(before.into_iter())
     }
 
     fn ports(slots: &[AddrPort]) -> Vec<u16> {

@@ -3,6 +3,7 @@
 mod many_ports;
 mod notation;
 mod shares;
+mod size;
 
 use self::notation::{Kernel, address, apply, backends, catalog, frontends, key, policy};
 use super::{ServicePlan, plan};
