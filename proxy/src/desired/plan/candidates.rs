@@ -1,6 +1,6 @@
 //! Gathers a port's possible backends from slices and annotations.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::{Exclusion, Planner, PortContext, clusters::is_meant_for};
 use crate::model::{
@@ -84,9 +84,15 @@ impl<'a> Planner<'a> {
         }
         // Of duplicates an annotation's stays, then a local one, then the healthiest. The sort is
         // stable and slices come in name order, so the choice is the same on every run.
-        candidates.sort_by_key(|candidate| {
+        // Candidates are large and of one family, so small keys are sorted and each is moved once.
+        candidates.sort_by_cached_key(|candidate| {
+            let address = match candidate.address.ip() {
+                IpAddr::V4(address) => address.to_bits().into(),
+                IpAddr::V6(address) => address.to_bits(),
+            };
             (
-                candidate.address,
+                address,
+                candidate.address.port(),
                 candidate.source != CandidateOrigin::Static,
                 !candidate.local,
                 !candidate.ready,

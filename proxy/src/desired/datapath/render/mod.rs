@@ -129,7 +129,8 @@ fn common(port: &PortPlan, frontend: &Frontend, known: KnownEndpoints) -> Fronte
 
 /// Whether pods and the host need other backends than outsiders get.
 fn has_in_cluster_pool(port: &PortPlan, frontend: &Frontend) -> bool {
-    port.has_backends(frontend.inside_policy)
+    frontend.policy != frontend.inside_policy
+        && port.has_backends(frontend.inside_policy)
         && (port.backends.iter()).any(|backend| {
             backend.weight(frontend.policy) != backend.weight(frontend.inside_policy)
         })
