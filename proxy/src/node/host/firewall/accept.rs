@@ -105,8 +105,7 @@ impl AcceptChain {
 
     /// Whether what was last set has been written, as far as it can be.
     pub fn is_current(&self) -> bool {
-        let wanted = self.wanted.borrow().clone();
-        wanted == *self.tried.borrow()
+        *self.wanted.borrow() == *self.tried.borrow()
     }
 }
 
