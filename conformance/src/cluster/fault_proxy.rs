@@ -103,7 +103,8 @@ async fn forward(
         return Ok(Response::new(StreamBody::new(event.boxed())));
     }
     let mut upstream = Request::get(uri);
-    if let Some(accept) = request.headers().get("accept") {
+    // Events are garbled as JSON.
+    if let Some(accept) = request.headers().get("accept").filter(|_| !is_watch) {
         upstream = upstream.header("accept", accept);
     }
     let response = client.send(upstream.body(Vec::new().into())?).await?;

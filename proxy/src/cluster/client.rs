@@ -19,10 +19,11 @@ use super::{
 use crate::support::timer;
 
 const OPTIONAL_LOOKUP: Duration = Duration::from_secs(2);
+const UNPINGED_WATCH_SECONDS: u32 = 20;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Timeouts {
-    /// The server ends each watch after this many seconds. One that outlives that by 5 s is dead.
+    /// The server is asked to end each watch after this many seconds, or up to half as many again.
     pub watch_seconds: u32,
     /// For the server to accept a watch, or to answer a question about one object.
     pub answer: Duration,
@@ -38,12 +39,24 @@ pub(crate) struct Timeouts {
 impl Default for Timeouts {
     fn default() -> Self {
         Self {
-            watch_seconds: timer("WATCH_TIMEOUT", Duration::from_secs(30)).as_secs() as u32,
+            watch_seconds: timer("WATCH_TIMEOUT", Duration::from_secs(360)).as_secs() as u32,
             answer: Duration::from_secs(10),
             page: Duration::from_secs(60),
             poll: timer("API_POLL", Duration::from_secs(4)),
             starting: timer("API_STARTING", Duration::from_secs(30)),
         }
+    }
+}
+
+impl Timeouts {
+    /// How long to ask a watch to last. Where the connection cannot be `pinged`, only a watch that
+    /// fails to end shows that it is dead.
+    pub fn next_watch_seconds(&self, pinged: bool) -> u32 {
+        let least = match pinged {
+            true => self.watch_seconds,
+            false => self.watch_seconds.min(UNPINGED_WATCH_SECONDS),
+        };
+        fastrand::u32(least..=least.saturating_add(least / 2))
     }
 }
 
@@ -119,8 +132,8 @@ impl Api {
         Ok(BTreeSet::from_iter(canonical).into_iter().collect())
     }
 
-    /// When the stalest watch last heard from the server; `None` until each has. Watches are
-    /// renewed every 30 s, so that is how old this gets in a quiet cluster.
+    /// When the stalest watch last heard from the server; `None` until each has. A quiet watch's
+    /// connection is pinged, or else the watch is renewed, so this gets at most 30 s old.
     pub fn last_contact(&self) -> Option<Instant> {
         self.contacts.oldest()
     }

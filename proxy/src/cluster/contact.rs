@@ -2,69 +2,74 @@
 
 use std::{
     collections::BTreeMap,
-    pin::Pin,
-    sync::{Arc, Mutex, PoisonError},
-    time::{Duration, Instant},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
 };
 
-use futures::FutureExt;
-use http_body_util::StreamBody;
-use hyper::body::Body as _;
-use kube::Client;
-
-use super::pace::{SHORTEST_WATCH, is_watch};
-use crate::model::Kind;
+use super::LastRead;
 
 #[derive(Default)]
-pub struct Contacts(Mutex<BTreeMap<Kind, Option<Instant>>>);
+pub struct Contacts(Mutex<BTreeMap<&'static str, Heard>>);
+
+#[derive(Default)]
+struct Heard {
+    at: Option<Instant>,
+    /// The connection of a watch that is open and has nothing left to read.
+    listening: Option<LastRead>,
+}
+
+impl Heard {
+    fn latest(&self) -> Option<Instant> {
+        self.at.max(self.listening.as_ref().map(LastRead::get))
+    }
+}
 
 impl Contacts {
-    /// Optional kinds do not count, since a cluster may have no answer for them.
-    pub fn set(&self, kind: Kind, heard: Option<Instant>) {
-        if !matches!(kind, Kind::ServiceImport | Kind::ServiceCidr) {
-            let mut contacts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            contacts.insert(kind, heard);
-        }
-    }
-
-    pub fn last(&self, kind: Kind) -> Option<Instant> {
-        let contacts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *contacts.get(&kind)?
+    /// Makes a watch count towards the age of the data.
+    pub fn enrol(self: &Arc<Self>, name: &'static str, at: Option<Instant>) -> Contact {
+        let listening = None;
+        self.lock().insert(name, Heard { at, listening });
+        let contacts = self.clone();
+        Contact { contacts, name }
     }
 
     pub fn oldest(&self) -> Option<Instant> {
-        let contacts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        contacts.values().min().copied().flatten()
+        self.lock().values().map(Heard::latest).min().flatten()
     }
 
-    /// A client that notes each watch that the server keeps open, and gives up on one that it
-    /// does not answer. kube's watcher reports neither: it renews quiet and dead watches in silence.
-    pub fn observe(self: &Arc<Self>, client: &Client, kind: Kind, timeout: Duration) -> Client {
-        self.set(kind, None);
-        let (contacts, client) = (self.clone(), client.clone());
-        let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
-            let (contacts, client) = (contacts.clone(), client.clone());
-            async move {
-                let is_watch = is_watch(request.uri());
-                let response = match is_watch {
-                    true => tokio::time::timeout(timeout, client.send(request))
-                        .await
-                        .map_err(|_| format!("no answer within {timeout:?}"))??,
-                    false => client.send(request).await?,
-                };
-                let is_open = is_watch && response.status().is_success();
-                let mut lasted = Box::pin(tokio::time::sleep(SHORTEST_WATCH).fuse());
-                Ok::<_, tower::BoxError>(response.map(|mut body| {
-                    StreamBody::new(futures::stream::poll_fn(move |context| {
-                        let frame = Pin::new(&mut body).poll_frame(context);
-                        if is_open && frame.is_pending() && lasted.poll_unpin(context).is_ready() {
-                            contacts.set(kind, Some(Instant::now()));
-                        }
-                        frame
-                    }))
-                }))
-            }
-        });
-        Client::new(service, "default")
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<&'static str, Heard>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One watch's entry. The default one counts for nothing.
+#[derive(Clone, Default)]
+pub struct Contact {
+    contacts: Arc<Contacts>,
+    name: &'static str,
+}
+
+impl Contact {
+    pub fn note(&self) {
+        self.change(|heard| heard.at = Some(Instant::now()));
+    }
+
+    /// Until the result is dropped, whatever arrives on the connection, such as the answer to a
+    /// ping, shows that a quiet watch has missed nothing.
+    pub fn listen(&self, connection: Option<LastRead>) -> Listening<'_> {
+        self.change(|heard| heard.listening = connection);
+        Listening(self)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Heard)) {
+        self.contacts.lock().get_mut(self.name).map(change);
+    }
+}
+
+pub struct Listening<'a>(&'a Contact);
+
+impl Drop for Listening<'_> {
+    fn drop(&mut self) {
+        (self.0).change(|heard| (heard.at, heard.listening) = (heard.latest(), None));
     }
 }

@@ -17,6 +17,11 @@ mod transport;
 
 pub use self::{client::Api, events::Events};
 pub(crate) use self::{
-    client::Timeouts, contact::Contacts, lease::Election, pace::Holds, rejection::Rejection,
+    client::Timeouts,
+    contact::{Contact, Contacts},
+    lease::Election,
+    pace::{Holds, SHORTEST_WATCH},
+    rejection::Rejection,
     retry::Retry,
+    transport::LastRead,
 };

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 /// A watch that ends sooner has failed, as in client-go.
-pub(super) const SHORTEST_WATCH: Duration = Duration::from_secs(1);
+pub const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 /// One wrong header must not leave a node deaf for a day.
 const LONGEST_HOLD: Duration = Duration::from_secs(300);
 
@@ -73,8 +73,8 @@ pub(super) fn is_watch(uri: &Uri) -> bool {
     query.split('&').any(|pair| pair == "watch=true")
 }
 
-/// Makes an error of an early end. kube's watcher opens a watch that ends or breaks off again at
-/// once and in silence, but passes an error on to its caller, who waits.
+/// Makes an error of an early end. A watch that ends is opened again at once and in silence, but
+/// one that fails is logged and waits.
 pub(super) fn fail_if_short(watch: Body) -> impl Stream<Item = Result<Bytes, BoxError>> {
     let opened = Instant::now();
     stream::unfold(Some(watch.into_data_stream()), move |data| async move {

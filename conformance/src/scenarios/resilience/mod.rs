@@ -1,6 +1,7 @@
 //! Restarts, upgrades, faults and damage to what the proxy wrote.
 
 mod api_faults;
+mod api_load;
 mod clients;
 mod credentials;
 mod faults;
@@ -15,6 +16,7 @@ use super::Scenario;
 pub fn scenarios() -> Vec<Scenario> {
     let files = [
         api_faults::scenarios(),
+        api_load::scenarios(),
         credentials::scenarios(),
         clients::scenarios(),
         faults::scenarios(),

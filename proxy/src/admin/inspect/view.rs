@@ -44,7 +44,7 @@ pub struct ProxyView {
 }
 
 impl ProxyView {
-    /// Three times the interval at which watches are renewed.
+    /// Three times the age that the data reaches in a quiet cluster.
     const STALE_SECONDS: u64 = 90;
     /// Begins a `failure` that is not the kernel's.
     pub(crate) const REJECTED: &str = "it cannot log in to the API server";

@@ -3,6 +3,7 @@
 mod kubeconfig;
 mod proxy_url;
 mod renewal;
+mod tls;
 
 use std::time::{Duration, Instant};
 

@@ -4,7 +4,7 @@ use anyhow::{Context, bail};
 
 use super::{
     describe,
-    item::{NODES, SERVICES, SLICES},
+    location::{NODES, SERVICES, SLICES},
     watch::{Refusal, explain},
 };
 use crate::cluster::Api;

@@ -1,9 +1,11 @@
 //! The API server as a source.
 
 mod check;
-mod item;
+mod events;
 mod list;
+mod location;
 mod optional;
+mod request;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -13,14 +15,14 @@ use tokio::sync::mpsc::Sender;
 use tracing::{Instrument, debug_span};
 
 use self::{
-    item::{NODES, SERVICES, SLICES},
+    location::{NODES, SERVICES, SLICES},
     optional::{IMPORTS, SERVICE_CIDRS},
     watch::Watch,
 };
-pub(crate) use self::{optional::IMPORT_CRD, watch::describe};
+pub(crate) use self::{optional::IMPORT_CRD, request::describe};
 use super::wire;
 use crate::{
-    cluster::Api,
+    cluster::{Api, Contact},
     model::{Kind, Update},
 };
 
@@ -28,14 +30,23 @@ impl Api {
     /// Sends every object of these kinds, then every change, for as long as anyone listens.
     pub async fn watch(&self, kinds: &[Kind], updates: Sender<Update>) {
         let watches = kinds.iter().map(|&kind| {
-            let watch = Watch::new(self, kind, updates.clone());
+            let watch = |contact| Watch::new(self, kind, contact, updates.clone());
+            let required = |name| watch(self.contacts.enrol(name, None));
+            // These do not count towards the age of the data, since a cluster may have no answer.
+            let optional = || watch(Contact::default());
             let task = match kind {
-                Kind::Service => watch.run::<wire::Service>(SERVICES).boxed(),
-                Kind::EndpointSlice => watch.run::<wire::Slice>(SLICES).boxed(),
-                Kind::Node => watch.run::<wire::Node>(NODES).boxed(),
-                Kind::ServiceImport => optional::run::<wire::Import>(watch, IMPORTS).boxed(),
+                Kind::Service => required(SERVICES.plural)
+                    .run::<wire::Service>(SERVICES.into())
+                    .boxed(),
+                Kind::EndpointSlice => required(SLICES.plural)
+                    .run::<wire::Slice>(SLICES.into())
+                    .boxed(),
+                Kind::Node => required(NODES.plural)
+                    .run::<wire::Node>(NODES.into())
+                    .boxed(),
+                Kind::ServiceImport => optional::run::<wire::Import>(optional(), IMPORTS).boxed(),
                 Kind::ServiceCidr => {
-                    optional::run::<wire::ServiceCidr>(watch, SERVICE_CIDRS).boxed()
+                    optional::run::<wire::ServiceCidr>(optional(), SERVICE_CIDRS).boxed()
                 }
             };
             task.instrument(debug_span!(parent: None, "watch", "{kind}"))

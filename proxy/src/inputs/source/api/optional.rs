@@ -6,13 +6,14 @@ use futures::StreamExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     core::PartialObjectMeta,
-    runtime::watcher::{self, Event},
+    runtime::watcher::{self, Error, Event},
 };
 
 use super::{
-    item::{Location, SERVICES},
     list::Listing,
-    watch::{Refusal, Watch, describe, explain, status_code},
+    location::{Location, SERVICES},
+    request::describe,
+    watch::{Refusal, Watch, explain},
 };
 use crate::{
     inputs::source::wire::Wire,
@@ -81,7 +82,7 @@ pub async fn run<W: Wire>(mut watch: Watch, kind: Optional) {
             Ok(Ok(location)) => {
                 tracing::info!("watching {plural} at {}", location.version);
                 announced = None;
-                watch.follow::<W>(location, true).await;
+                watch.follow::<W>(&location.into(), true).await;
                 watch.pause(preferred).await;
                 continue;
             }
@@ -177,6 +178,8 @@ enum CrdNews {
 async fn wait_for_crd(watch: &Watch, name: &str) -> CrdNews {
     let api = kube::Api::<PartialObjectMeta<CustomResourceDefinition>>::all(watch.client.clone());
     let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    // Late news of a CRD harms little, so this watch is long even where it cannot be pinged.
+    let config = config.timeout(watch.timeouts.next_watch_seconds(true));
     let mut events = watcher::watcher(api, config).boxed();
     let mut synced = false;
     loop {
@@ -195,5 +198,14 @@ async fn wait_for_crd(watch: &Watch, name: &str) -> CrdNews {
             Some(Err(error)) if status_code(&error) == Some(403) => return CrdNews::Forbidden,
             Some(Ok(Event::InitApply(_)) | Err(_)) | None => return CrdNews::Nothing,
         }
+    }
+}
+
+fn status_code(error: &Error) -> Option<u16> {
+    match error {
+        Error::InitialListFailed(kube::Error::Api(status))
+        | Error::WatchStartFailed(kube::Error::Api(status))
+        | Error::WatchError(status) => Some(status.code),
+        _ => None,
     }
 }

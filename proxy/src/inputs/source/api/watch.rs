@@ -1,33 +1,45 @@
 //! One kind's list and watch, turned into updates.
 
-use std::{sync::Arc, time::Instant};
-
-use futures::StreamExt;
-use kube::{
-    Client,
-    core::Status,
-    runtime::watcher::{self, Error, Event},
+use std::{
+    future::pending,
+    sync::Arc,
+    time::{Duration, Instant},
 };
-use tokio::sync::mpsc::Sender;
+
+use http::Version;
+use http_body_util::BodyExt;
+use kube::{Client, api::WatchParams};
+use tokio::{sync::mpsc::Sender, time};
 
 use super::{
-    item::{Item, Location},
-    list::{Collector, Listing},
+    events::{EventChange, EventReader},
+    list::{Freshness, Listing, list},
+    location::{Location, ObjectSelection},
+    request::{self, ApiFailure},
 };
 use crate::{
-    cluster::{Api, Contacts, Holds, Retry, Timeouts},
+    cluster::{Api, Contact, Holds, LastRead, Retry, SHORTEST_WATCH, Timeouts},
     inputs::source::wire::{Decoded, Wire},
     model::{Collection, Kind, ObjectKey, Update},
 };
 
+/// A watch that is silent for this much longer than it was to last is dead.
+const OVERDUE: Duration = Duration::from_secs(5);
+
 pub struct Watch {
     pub client: Client,
     pub timeouts: Timeouts,
+    /// The last answer came over a connection that can be pinged.
+    pinged: bool,
     retry: Retry,
     kind: Kind,
     /// A list has been whole.
     synced: bool,
-    contacts: Arc<Contacts>,
+    /// The latest that was seen, unless the server has disowned it.
+    version: Option<String>,
+    /// A failure has been logged, and no recovery since.
+    failing: bool,
+    contact: Contact,
     holds: Arc<Holds>,
     updates: Sender<Update>,
 }
@@ -50,69 +62,52 @@ impl Refusal {
 }
 
 impl Watch {
-    pub fn new(api: &Api, kind: Kind, updates: Sender<Update>) -> Self {
+    pub fn new(api: &Api, kind: Kind, contact: Contact, updates: Sender<Update>) -> Self {
         Self {
-            client: api.contacts.observe(&api.client, kind, api.timeouts.answer),
+            client: api.client(),
             timeouts: api.timeouts,
+            pinged: false,
             retry: Retry::default(),
             kind,
             synced: false,
-            contacts: api.contacts.clone(),
+            version: None,
+            failing: false,
+            contact,
             holds: api.holds.clone(),
             updates,
         }
     }
 
     /// For the kinds that every cluster has, where a refusal is an outage like any other.
-    pub async fn run<W: Wire>(mut self, location: Location) {
-        self.follow::<W>(location, false).await;
+    pub async fn run<W: Wire>(mut self, selection: ObjectSelection) {
+        self.follow::<W>(&selection, false).await;
     }
 
     /// Lists and watches through outages. It returns only when an `optional` kind is refused.
-    pub async fn follow<W: Wire>(&mut self, location: Location, optional: bool) {
+    pub async fn follow<W: Wire>(&mut self, selection: &ObjectSelection, optional: bool) {
+        let location = selection.location;
         let plural = location.plural;
-        let lists = Collector::default();
-        let client = lists.client::<W>(self.client.clone(), self.timeouts.page);
-        let api = kube::Api::<Item<W>>::all_with(client, &location);
-        let config = watcher::Config::default().timeout(self.timeouts.watch_seconds);
-        let start = || watcher::watcher(api.clone(), config.clone()).boxed();
-        // The first list comes from the server's cache, as kube-proxy's does, which spares etcd when
-        // many nodes start. A later one must not be older than what we know.
-        // With a page size, kube would not ask for the cache.
-        let mut cached = config.clone().any_semantic();
-        cached.page_size = None;
-        let mut events = match self.synced {
-            true => start(),
-            false => watcher::watcher(api.clone(), cached).boxed(),
-        };
-        let mut failing = false;
+        let mut listed = false;
         // A server that is starting refuses everything until it has loaded its RBAC rules. So after
         // an outage or a working watch, a refusal has to last before it is blamed on them.
         let mut believed_from = Some(Instant::now());
         loop {
-            let asked = Instant::now();
-            let error = match events.next().await {
-                Some(Ok(event)) => {
-                    if !matches!(event, Event::Init) && std::mem::take(&mut failing) {
-                        tracing::info!("receiving {plural} again");
-                    }
-                    if matches!(event, Event::Apply(_) | Event::Delete(_)) {
-                        believed_from = None;
-                    }
-                    self.synced |= matches!(event, Event::InitDone);
-                    self.handle(event, &lists).await;
-                    continue;
-                }
-                Some(Err(error)) => error,
-                // The watcher never ends; if it did, a new list would be the remedy.
-                None => Error::NoResourceVersion,
+            let outcome = match listed {
+                true => self.watch::<W>(selection).await,
+                false => self.list::<W>(selection).await,
             };
-            let code = status_code(&error);
+            let Err(failure) = outcome else {
+                believed_from = believed_from.filter(|_| !listed);
+                listed = true;
+                continue;
+            };
+            let code = failure.code();
             let refusal = Refusal::of(code);
-            if refusal.is_none() || self.contacts.last(self.kind) > Some(asked) {
-                believed_from = None;
+            believed_from = believed_from.filter(|_| refusal.is_some());
+            if failure.is_about_version() && !listed {
+                self.version = None;
             }
-            let mut list_again = needs_new_list(&error);
+            listed &= !failure.is_about_version() && !matches!(failure, ApiFailure::Lost(_));
             match refusal {
                 Some(_) if optional => return,
                 Some(refusal) => {
@@ -120,7 +115,7 @@ impl Watch {
                     if *believed_from.get_or_insert(now + self.timeouts.starting) <= now {
                         tracing::error!("{}", explain(refusal, location));
                         // Lists may be allowed where watches are not.
-                        list_again = self.synced;
+                        listed = false;
                     } else {
                         tracing::info!("no {plural} for now; the API server may be starting");
                     }
@@ -128,17 +123,13 @@ impl Watch {
                 None if code == Some(410) => {
                     tracing::info!("the watch of {plural} has expired; listing them again");
                 }
-                None => tracing::warn!(
-                    "cannot watch {plural}; keeping the last known state: {}",
-                    describe(&error)
-                ),
+                None => {
+                    tracing::warn!("cannot watch {plural}; keeping the last known state: {failure}")
+                }
             }
-            failing |= code != Some(410);
-            if list_again {
-                events = start();
-            }
+            self.failing |= code != Some(410);
             // An error inside a watch has no header to say this in.
-            if let Some(details) = status(&error).and_then(|status| status.details.as_ref()) {
+            if let Some(details) = failure.status().and_then(|status| status.details.as_ref()) {
                 self.holds.hold(plural, details.retry_after_seconds.into());
             }
             self.pause(location).await;
@@ -152,32 +143,95 @@ impl Watch {
         self.holds.wait(location.plural).await;
     }
 
-    async fn handle<W>(&self, event: Event<Item<W>>, lists: &Collector) {
-        let update = match event {
-            Event::Init | Event::InitApply(_) => return,
-            Event::InitDone => {
-                self.contacts.set(self.kind, Some(Instant::now()));
-                return self.replace(lists.take()).await;
-            }
-            Event::Apply(item) => match item.decoded {
-                Decoded::Object(object) => Update::Apply(object),
-                Decoded::Skipped(key) => Update::Delete(key),
-                Decoded::Unreadable { key, cause } => {
-                    return self.log_unreadable(key.as_ref(), &cause);
-                }
-            },
-            Event::Delete(item) => match item.decoded {
-                Decoded::Object(object) => Update::Delete(object.key().clone()),
-                Decoded::Skipped(key) | Decoded::Unreadable { key: Some(key), .. } => {
-                    Update::Delete(key)
-                }
-                Decoded::Unreadable { key: None, cause } => {
-                    return self.log_unreadable(None, &cause);
-                }
-            },
+    /// Lists come from the server's cache, as kube-proxy's do, which spares etcd when many nodes
+    /// start or the server has. A later one must not be older than what we know.
+    async fn list<W: Wire>(&mut self, selection: &ObjectSelection) -> Result<(), ApiFailure> {
+        let freshness = match &self.version {
+            Some(version) => Freshness::NotOlderThan(version),
+            None if self.synced => Freshness::Latest,
+            None => Freshness::Any,
         };
-        self.contacts.set(self.kind, Some(Instant::now()));
-        self.send(update).await;
+        let listing = list::<W>(&self.client, selection, freshness, self.timeouts.page).await?;
+        (self.synced, self.pinged) = (true, listing.pinged);
+        self.version = Some(listing.version.clone());
+        self.heard(selection);
+        self.replace(listing).await;
+        Ok(())
+    }
+
+    /// One request's worth of changes.
+    async fn watch<W: Wire>(&mut self, selection: &ObjectSelection) -> Result<(), ApiFailure> {
+        let mut seconds = self.timeouts.next_watch_seconds(self.pinged);
+        let params = WatchParams {
+            label_selector: selection.labels.clone(),
+            field_selector: selection.fields.clone(),
+            ..WatchParams::default().timeout(seconds)
+        };
+        let version = self.version.as_deref().unwrap_or_default();
+        let request = kube::core::Request::new(selection.location.path()).watch(&params, version);
+        let request = request.map_err(ApiFailure::broken)?;
+        let (head, mut body) =
+            request::send::<W>(&self.client, request, self.timeouts.answer).await?;
+        let established = time::Instant::now() + SHORTEST_WATCH;
+        if std::mem::replace(&mut self.pinged, head.version == Version::HTTP_2) && !self.pinged {
+            seconds = self.timeouts.next_watch_seconds(false);
+        }
+        let patience = Duration::from_secs(seconds.into()) + OVERDUE;
+        let mut events = EventReader::new(request::schema_of::<W>(&head));
+        loop {
+            let listen = async {
+                time::sleep_until(established).await;
+                let _listening = self
+                    .contact
+                    .listen(head.extensions.get::<LastRead>().cloned());
+                pending().await
+            };
+            let frame = tokio::select! {
+                biased;
+                frame = time::timeout(patience, body.frame()) => frame,
+                never = listen => never,
+            };
+            let silent = |_| ApiFailure::broken(format!("the watch was silent for {patience:?}"));
+            let Some(frame) = frame.map_err(silent)? else {
+                return Ok(());
+            };
+            if let Some(data) = frame.map_err(ApiFailure::broken)?.data_ref() {
+                events.push(data);
+            }
+            while let Some(event) = events.next::<W>()? {
+                if let Some(update) = self.update_for(event.change) {
+                    self.heard(selection);
+                    self.send(update).await;
+                }
+                self.version = Some(event.version);
+            }
+        }
+    }
+
+    fn heard(&mut self, selection: &ObjectSelection) {
+        self.contact.note();
+        if std::mem::take(&mut self.failing) {
+            tracing::info!("receiving {} again", selection.location.plural);
+        }
+    }
+
+    fn update_for(&self, change: EventChange) -> Option<Update> {
+        match change {
+            EventChange::Bookmark => None,
+            EventChange::Applied(Decoded::Object(object)) => Some(Update::Apply(object)),
+            EventChange::Deleted(Decoded::Object(object)) => {
+                Some(Update::Delete(object.key().clone()))
+            }
+            EventChange::Applied(Decoded::Skipped(key))
+            | EventChange::Deleted(
+                Decoded::Skipped(key) | Decoded::Unreadable { key: Some(key), .. },
+            ) => Some(Update::Delete(key)),
+            EventChange::Applied(Decoded::Unreadable { key, cause })
+            | EventChange::Deleted(Decoded::Unreadable { key, cause }) => {
+                self.log_unreadable(key.as_ref(), &cause);
+                None
+            }
+        }
     }
 
     pub async fn replace(&self, listing: Listing) {
@@ -213,39 +267,6 @@ impl Watch {
             None => tracing::warn!("skipping an unreadable {}: {cause}", self.kind),
         }
     }
-}
-
-pub fn status_code(error: &Error) -> Option<u16> {
-    status(error).map(|status| status.code)
-}
-
-fn status(error: &Error) -> Option<&Status> {
-    match error {
-        Error::InitialListFailed(kube::Error::Api(status))
-        | Error::WatchStartFailed(kube::Error::Api(status))
-        | Error::WatchError(status) => Some(status),
-        _ => None,
-    }
-}
-
-/// The cases where kube's watcher would resume from a version that cannot be right.
-fn needs_new_list(error: &Error) -> bool {
-    match error {
-        Error::NoResourceVersion => true,
-        // An event that did not parse is lost.
-        Error::WatchFailed(kube::Error::Api(_) | kube::Error::SerdeError(_)) => true,
-        // Our version is too old, or too new because etcd was restored.
-        Error::WatchStartFailed(kube::Error::Api(status)) | Error::WatchError(status) => {
-            status.code == 410 || status.message.contains("Too large resource version")
-        }
-        _ => false,
-    }
-}
-
-/// The innermost cause; kube's outer ones repeat it or hide it.
-pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    causes.last().unwrap_or(error).to_string()
 }
 
 pub fn explain(refusal: Refusal, location: Location) -> String {

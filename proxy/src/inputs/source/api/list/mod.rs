@@ -6,31 +6,50 @@ mod protobuf;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{io::Write, time::Duration};
 
-use http::{HeaderValue, Request, Response, header};
+use flate2::write::GzDecoder;
+use http::{HeaderValue, Version, header};
 use http_body_util::BodyExt;
-use kube::{Client, client::Body};
-use serde::{Deserialize, Serialize};
+use kube::{
+    Client,
+    api::{ListParams, VersionMatch},
+};
+use serde::Deserialize;
+use tokio::time::timeout;
 use tower::BoxError;
 
+use super::{
+    location::ObjectSelection,
+    request::{self, ApiFailure},
+};
 use crate::{
     inputs::source::wire::{Decoded, Raw, Wire},
     model::{Object, ObjectKey, Origin},
 };
 
-const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
-/// The server writes protobuf several times as fast as JSON.
-const EITHER: &str = "application/vnd.kubernetes.protobuf, application/json";
+const PAGE_SIZE: u32 = 500;
+
+/// How recent a list must be.
+#[derive(Clone, Copy)]
+pub enum Freshness<'a> {
+    /// Whatever the server's cache has.
+    Any,
+    /// From the cache too, once that has reached this version.
+    NotOlderThan(&'a str),
+    /// An older server reads this from etcd, so it is asked for in pages.
+    Latest,
+}
 
 /// A list in the making. Nothing of it is used until it is whole.
 #[derive(Debug, Default, PartialEq)]
 pub struct Listing {
     pub objects: Vec<Object>,
     pub unreadable: Vec<(Option<ObjectKey>, String)>,
+    /// Where a watch takes over.
+    pub version: String,
+    /// It came over a connection that can be pinged.
+    pub pinged: bool,
 }
 
 impl Listing {
@@ -44,7 +63,7 @@ impl Listing {
 }
 
 /// Where a page stands in its list.
-#[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Position {
     resource_version: String,
@@ -60,72 +79,99 @@ trait Reader: Send {
     fn finish(&mut self, listing: &mut Listing) -> Result<Position, BoxError>;
 }
 
-/// Takes the items out of every list that passes. kube's watcher gets pages with none.
-#[derive(Clone, Default)]
-pub struct Collector(Arc<Mutex<Listing>>);
+/// `patience` bounds each wait for more of the list.
+pub async fn list<W: Wire>(
+    client: &Client,
+    selection: &ObjectSelection,
+    freshness: Freshness<'_>,
+    patience: Duration,
+) -> Result<Listing, ApiFailure> {
+    let mut params = ListParams {
+        label_selector: selection.labels.clone(),
+        field_selector: selection.fields.clone(),
+        ..ListParams::default()
+    };
+    // A limit would send these past the cache.
+    params = match freshness {
+        Freshness::Any => params.match_any(),
+        Freshness::NotOlderThan(version) => params.at(version).matching(VersionMatch::NotOlderThan),
+        Freshness::Latest => params.limit(PAGE_SIZE),
+    };
+    let mut listing = Listing::default();
+    loop {
+        let request = kube::core::Request::new(selection.location.path()).list(&params);
+        let request = request.map_err(ApiFailure::broken)?;
+        let position = page::<W>(client, request, &mut listing, patience).await?;
+        if !position.r#continue.is_empty() {
+            params.continue_token = Some(position.r#continue);
+        } else if position.resource_version.is_empty() {
+            return Err(ApiFailure::broken("the list has no resourceVersion"));
+        } else {
+            listing.version = position.resource_version;
+            return Ok(listing);
+        }
+    }
+}
 
-impl Collector {
-    /// `timeout` bounds each wait for more of a list.
-    pub fn client<W: Wire>(&self, client: Client, timeout: Duration) -> Client {
-        let collector = self.clone();
-        let service = tower::service_fn(move |request: Request<Body>| {
-            let (collector, client) = (collector.clone(), client.clone());
-            async move { collector.send::<W>(&client, request, timeout).await }
-        });
-        Client::new(service, "default")
+async fn page<W: Wire>(
+    client: &Client,
+    mut request: http::Request<Vec<u8>>,
+    listing: &mut Listing,
+    patience: Duration,
+) -> Result<Position, ApiFailure> {
+    (request.headers_mut()).insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+    let (head, mut body) = request::send::<W>(client, request, patience).await?;
+    listing.pinged = head.version == Version::HTTP_2;
+    let mut reader: Box<dyn Reader> = match request::schema_of::<W>(&head) {
+        Some(schema) => Box::new(protobuf::ProtobufPage::<W>::new(schema)),
+        None => Box::new(json::JsonPage::<W>::default()),
+    };
+    if (head.headers.get(header::CONTENT_ENCODING)).is_some_and(|coding| coding == "gzip") {
+        reader = Box::new(Compressed::new(reader));
+    }
+    let stalled = |_| ApiFailure::broken(format!("the list stalled for {patience:?}"));
+    while let Some(frame) = timeout(patience, body.frame()).await.map_err(stalled)? {
+        if let Some(data) = frame.map_err(ApiFailure::broken)?.data_ref() {
+            reader.push(data, listing).map_err(ApiFailure::Broken)?;
+        }
+    }
+    reader.finish(listing).map_err(ApiFailure::Broken)
+}
+
+/// A page in gzip, which is never held whole.
+struct Compressed {
+    decoder: GzDecoder<Vec<u8>>,
+    page: Box<dyn Reader>,
+}
+
+impl Compressed {
+    fn new(page: Box<dyn Reader>) -> Self {
+        let decoder = GzDecoder::new(Vec::new());
+        Self { decoder, page }
     }
 
-    /// The list whose last page has just passed.
-    pub fn take(&self) -> Listing {
-        std::mem::take(&mut self.listing())
+    fn pass_on(&mut self, listing: &mut Listing) -> Result<(), BoxError> {
+        self.page.push(self.decoder.get_ref(), listing)?;
+        self.decoder.get_mut().clear();
+        Ok(())
     }
+}
 
-    fn listing(&self) -> MutexGuard<'_, Listing> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    async fn send<W: Wire>(
-        &self,
-        client: &Client,
-        mut request: Request<Body>,
-        timeout: Duration,
-    ) -> Result<Response<Body>, BoxError> {
-        let query = request.uri().query().unwrap_or_default();
-        let has = |name| query.split('&').any(|pair: &str| pair.starts_with(name));
-        if has("watch=") {
-            return Ok(client.send(request).await?);
-        }
-        if !has("continue=") {
-            self.take();
-        }
-        if W::PROTOBUF.is_some() {
-            let headers = request.headers_mut();
-            headers.insert(header::ACCEPT, HeaderValue::from_static(EITHER));
-        }
-        let stalled = |_| format!("the list stalled for {timeout:?}");
-        let response = tokio::time::timeout(timeout, client.send(request));
-        let (head, mut body) = response.await.map_err(stalled)??.into_parts();
-        let format = head.headers.get(header::CONTENT_TYPE);
-        let schema = W::PROTOBUF.filter(|_| format.is_some_and(|format| format == PROTOBUF));
-        let mut reader: Box<dyn Reader> = match schema {
-            Some(_) if !head.status.is_success() => {
-                let status = tokio::time::timeout(timeout, body.collect_bytes());
-                let status = protobuf::status(head.status, &status.await.map_err(stalled)??);
-                return Ok(Response::from_parts(head, status.into()));
+impl Reader for Compressed {
+    fn push(&mut self, mut data: &[u8], listing: &mut Listing) -> Result<(), BoxError> {
+        while !data.is_empty() {
+            match self.decoder.write(data)? {
+                0 => return Err("the compressed list has data past its end".into()),
+                taken => data = &data[taken..],
             }
-            None if !head.status.is_success() => return Ok(Response::from_parts(head, body)),
-            Some(schema) => Box::new(protobuf::ProtobufPage::<W>::new(schema)),
-            None => Box::new(json::JsonPage::<W>::default()),
-        };
-        while let Some(frame) =
-            (tokio::time::timeout(timeout, body.frame()).await).map_err(stalled)?
-        {
-            if let Some(data) = frame?.data_ref() {
-                reader.push(data, &mut self.listing())?;
-            }
+            self.pass_on(listing)?;
         }
-        let position = reader.finish(&mut self.listing())?;
-        let page = serde_json::json!({ "metadata": position, "items": [] });
-        Ok(Response::new(page.to_string().into_bytes().into()))
+        Ok(())
+    }
+
+    fn finish(&mut self, listing: &mut Listing) -> Result<Position, BoxError> {
+        (self.decoder.try_finish()).map_err(|_| "the compressed list broke off, or is damaged")?;
+        self.pass_on(listing)?;
+        self.page.finish(listing)
     }
 }

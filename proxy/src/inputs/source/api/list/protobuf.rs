@@ -2,22 +2,21 @@
 
 use std::marker::PhantomData;
 
-use http::StatusCode;
 use tower::BoxError;
 
-use super::{Listing, Position, Reader};
+use super::{
+    super::request::{ENVELOPE_CONTENT, MAGIC, text},
+    Listing, Position, Reader,
+};
 use crate::inputs::source::wire::{
     Wire, protobuf,
     protobuf::{Fields, Payload, schema::Schema},
 };
 
-const MAGIC: &[u8] = b"k8s\0";
-const ENVELOPE_CONTENT: u64 = 2;
 const LIST_METADATA: u64 = 1;
 const LIST_ITEMS: u64 = 2;
 const METADATA_VERSION: u64 = 2;
 const METADATA_CONTINUE: u64 = 3;
-const STATUS_MESSAGE: u64 = 3;
 
 enum Place {
     Start,
@@ -94,17 +93,4 @@ impl<W: Wire> Reader for ProtobufPage<W> {
             _ => Err("the list broke off".into()),
         }
     }
-}
-
-/// A refusal, in the JSON that kube expects.
-pub fn status(code: StatusCode, body: &[u8]) -> Vec<u8> {
-    let envelope = Fields(body.strip_prefix(MAGIC).unwrap_or_default());
-    let message = text(envelope.bytes(ENVELOPE_CONTENT), STATUS_MESSAGE);
-    let status =
-        serde_json::json!({ "status": "Failure", "code": code.as_u16(), "message": message });
-    status.to_string().into_bytes()
-}
-
-fn text(message: &[u8], field: u64) -> String {
-    String::from_utf8_lossy(Fields(message).bytes(field)).into_owned()
 }

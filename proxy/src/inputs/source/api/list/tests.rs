@@ -68,6 +68,22 @@ fn a_list_that_breaks_off_is_never_taken_for_a_whole_one() {
 }
 
 #[test]
+fn a_compressed_list_is_read_wherever_it_is_split_and_only_if_whole() {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(SERVICES).unwrap();
+    let data = encoder.finish().unwrap();
+    let reader = || Compressed::new(Box::new(binary::<Service>()));
+    let expected = read(binary::<Service>(), SERVICES, 64).unwrap();
+    for step in [1, 7, 100_000] {
+        assert_eq!(read(reader(), &data, step).unwrap(), expected);
+    }
+    for end in 0..data.len() {
+        assert!(read(reader(), &data[..end], 64).is_err());
+    }
+    assert!(read(reader(), &[&data[..], b"more"].concat(), 64).is_err());
+}
+
+#[test]
 fn punctuation_in_text_cuts_no_item() {
     let item = |name| json!({ "metadata": { "name": name, "x": "},{\"]\\" }, "spec": {} });
     let items = json!([item("a"), 5, item("b")]);
@@ -88,8 +104,7 @@ fn punctuation_in_text_cuts_no_item() {
 #[test]
 fn a_refusal_keeps_its_message() {
     let refusal = include_bytes!("testdata/refusal.pb");
-    let status = protobuf::status(http::StatusCode::BAD_REQUEST, refusal);
-    let status: kube::core::Status = serde_json::from_slice(&status).unwrap();
+    let status = request::protobuf_status(request::unwrap_envelope(refusal).unwrap());
     assert_eq!(status.code, 400);
     assert!(status.message.contains("continue"), "{status:?}");
 }

@@ -1,3 +1,4 @@
+mod events;
 mod pace;
 
 use std::time::Duration;
@@ -15,6 +16,7 @@ use crate::cluster::{
 };
 
 const CACHED_LIST: &str = "resourceVersion=0";
+const LATER_LIST: &str = "resourceVersion=7&resourceVersionMatch=NotOlderThan";
 const CONSISTENT_LIST: &str = "limit=500";
 const WATCH: &str = "watch=true";
 
@@ -75,6 +77,7 @@ async fn an_interrupted_list_is_never_sent() {
     server.expect(CACHED_LIST).await.list(&[], "");
     assert_eq!(updates.next().await, "replace []");
     server.expect(WATCH).await.fail(410);
+    server.expect(LATER_LIST).await.fail(410);
     let first_page = server.expect(CONSISTENT_LIST).await;
     first_page.list(&[object("gone")], "more");
     server.expect("continue=more").await.fail(410);
@@ -87,6 +90,29 @@ async fn an_interrupted_list_is_never_sent() {
         .await
         .list(&[object("b")], "");
     assert_eq!(updates.next().await, "replace [a b]");
+}
+
+#[tokio::test]
+async fn a_later_list_comes_from_the_cache_unless_etcd_has_gone_back() {
+    let (mut server, mut updates) = watching(Kind::Service, |_| {}).await;
+    (serve(&mut server, &mut updates, "a").await).event("ERROR", status(410));
+    let later = server.expect(LATER_LIST).await;
+    assert!(!later.uri.contains("limit"), "{}", later.uri);
+    assert_eq!(later.headers["accept-encoding"], "gzip");
+    let mut too_new = status(504);
+    too_new["message"] = json!("Timeout: Too large resource version: 7, current: 3");
+    later.open(504).send(too_new);
+    server.expect(CONSISTENT_LIST).await.list(&[], "");
+    assert_eq!(updates.next().await, "replace []");
+}
+
+#[test]
+fn watches_last_minutes_with_jitter_only_where_they_can_be_pinged() {
+    for (pinged, range) in [(true, 360..=540), (false, 20..=30)] {
+        let lengths = (0..200).map(|_| Timeouts::default().next_watch_seconds(pinged));
+        let lengths = std::collections::BTreeSet::from_iter(lengths);
+        assert!(lengths.len() > 1 && lengths.iter().all(|seconds| range.contains(seconds)));
+    }
 }
 
 #[tokio::test]

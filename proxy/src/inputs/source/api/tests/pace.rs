@@ -90,6 +90,6 @@ async fn a_refusal_that_comes_first_or_lasts_is_blamed_on_rbac() {
     drop(stream);
     server.expect(WATCH).await.fail(403);
     server.expect(WATCH).await.fail(403);
-    server.expect(CONSISTENT_LIST).await;
+    server.expect(LATER_LIST).await;
     assert_eq!(log.count("forbids reading services"), 2);
 }

@@ -1,0 +1,109 @@
+//! What a proxy costs the API server, in bytes, requests and connections.
+
+use crate::scenarios::prelude::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    [
+        scenario(lists_are_compressed_and_watches_are_in_protobuf),
+        scenario(a_quiet_cluster_costs_one_connection_and_no_requests),
+    ]
+    .map(|scenario| scenario.own_world().portway_only().whatever_the_path())
+    .into()
+}
+
+/// The server compresses only answers of over 128 KiB.
+const BULK: usize = 200_000;
+
+/// Counts what the API server sends into the world, with the packets' headers.
+struct Meter<'a>(&'a Case<'a>);
+
+impl<'a> Meter<'a> {
+    fn start(t: &'a Case) -> Result<Self> {
+        let port = World::api_address().port();
+        t.gateway.sh(&format!(
+            "nft 'add table inet meter_api; add counter inet meter_api sent; \
+             add chain inet meter_api out {{ type filter hook output priority 0; }}; \
+             add rule inet meter_api out tcp sport {port} counter name sent'"
+        ))?;
+        Ok(Self(t))
+    }
+
+    /// The bytes since the last call.
+    fn take(&self) -> Result<usize> {
+        let text = (self.0.gateway).sh("nft reset counter inet meter_api sent")?;
+        let mut words = text.split_whitespace().skip_while(|word| *word != "bytes");
+        Ok(words.nth(1).context("no count of bytes")?.parse()?)
+    }
+}
+
+/// A slice of 100 endpoints, which differs in each `round`.
+fn crowd(service: &str, round: usize) -> Value {
+    let endpoint = |n| {
+        json!({
+            "addresses": [format!("10.250.{round}.{n}")], "nodeName": B.name(),
+            "conditions": { "ready": true, "serving": true, "terminating": false },
+        })
+    };
+    json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
+        "metadata": { "name": service, "labels": { "kubernetes.io/service-name": service } },
+        "addressType": "IPv4", "ports": [{ "name": "", "port": 80 }],
+        "endpoints": Vec::from_iter((1..=100).map(endpoint)),
+    })
+}
+
+fn lists_are_compressed_and_watches_are_in_protobuf(t: &Case) -> Result<()> {
+    // The proxy also asks for the first Service alone, to see that the server is up.
+    t.service("a").port(80).apply()?;
+    let bulky = t.service("bulky").port(80).apply()?;
+    let notes = json!({ "metadata": { "annotations": { "notes": "x".repeat(BULK) } } });
+    t.api.patch(&bulky.object, notes)?;
+    let meter = Meter::start(t)?;
+    t.proxy(A).start()?.is_ready()?;
+    let sent = meter.take()?;
+    ensure!(sent < BULK / 2, "a start took {sent} bytes");
+
+    let mut as_json = 0;
+    for round in 0..20 {
+        as_json += t.apply(crowd("crowd", round))?.to_string().len();
+    }
+    t.settle()?;
+    let sent = meter.take()?;
+    ensure!(
+        sent < as_json * 2 / 3,
+        "{as_json} bytes of JSON took {sent}"
+    );
+
+    t.cut_api();
+    t.restore_api()?;
+    t.settle()?;
+    let log = t.proxy_on(A)?.log();
+    ensure!(!log.contains("listing them again"), "it did not resume");
+    Ok(())
+}
+
+fn a_quiet_cluster_costs_one_connection_and_no_requests(t: &Case) -> Result<()> {
+    let proxy = t.proxy(A).env("PORTWAY_TEST_API_PING_AFTER", "500ms");
+    proxy.start()?.is_ready()?;
+    t.settle()?;
+    let node = t.node(A);
+    let requests = || node.metric("rest_client_requests_total");
+    let before = requests()?;
+    let is_quiet = || {
+        let more = requests()? - before;
+        ensure!(more == 0.0, "it made {more} requests");
+        Ok(())
+    };
+    throughout(Duration::from_secs(3), is_quiet)?;
+    // By now only the answer to a ping can make it this low.
+    eventually(|| {
+        let age = node.metric("portway_api_data_age_seconds")?;
+        ensure!(age < 2.0, "the data is said to be {age} s old");
+        Ok(())
+    })?;
+    is_quiet()?;
+    let server = World::api_address();
+    let open = node.sh(&format!("ss -Htn state established dst {server}"))?;
+    ensure!(open.lines().count() == 1, "its connections are:\n{open}");
+    Ok(())
+}
