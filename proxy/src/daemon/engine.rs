@@ -7,7 +7,7 @@ use std::{
 
 use tracing::{info, warn};
 
-use super::{gauges::Gauges, inputs::Handles, outcome::Outcome, pacing::Pacing, surroundings};
+use super::{gauges::Gauges, inputs::Handles, pacing::Pacing, reporting::Reporting, surroundings};
 use crate::{
     desired::{
         catalog::{Catalog, ThisNode},
@@ -51,7 +51,7 @@ pub(super) struct Engine<K> {
     /// What to read again at the next resync.
     pub news: News,
     api_servers: Vec<SocketAddr>,
-    pub outcome: Outcome,
+    pub reporting: Reporting,
 }
 
 impl<K: Kernel + NodeAddresses> Engine<K> {
@@ -88,7 +88,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
             pacing: Pacing::new(),
             news: News::default(),
             api_servers: Vec::new(),
-            outcome: Outcome::default(),
+            reporting: Reporting::default(),
         };
         (engine.reconciler).set_accept_mark(engine.catalog.parity().accept_mark);
         engine.describe_this_node();
@@ -206,7 +206,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         self.news |= news;
         let mut news = std::mem::take(&mut self.news);
         // Whatever caused it is among the news.
-        self.outcome.doubt = None;
+        self.reporting.doubt = None;
         if news.addresses {
             let kernel = self.reconciler.kernel();
             // Our routes name one of the addresses as their source, and go with the last IPv4 address

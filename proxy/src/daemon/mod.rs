@@ -5,8 +5,8 @@ mod event_loop;
 mod gauges;
 mod inputs;
 mod observers;
-mod outcome;
 mod pacing;
+mod reporting;
 mod sync;
 mod synced;
 #[cfg(test)]

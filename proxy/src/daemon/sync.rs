@@ -146,7 +146,7 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         plan.warnings.extend(limitations);
         match self.catalog.service(key) {
             Some(service) => {
-                let fails = self.outcome.reported.contains(key);
+                let fails = self.reporting.reported.contains(key);
                 (self.handles.events).report_with_status(service, &plan.warnings, fails);
             }
             None => self.handles.events.forget(key),

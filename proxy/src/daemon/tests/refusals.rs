@@ -128,7 +128,7 @@ async fn a_node_is_not_ready_if_most_services_fail_and_is_if_one_does() {
             );
             assert_eq!(proxy.engine.health.report().last_synced.is_some(), is_well);
             // Owners hear of it only if the trouble is not the node's.
-            assert_eq!(proxy.engine.outcome.reported.is_empty(), !is_well);
+            assert_eq!(proxy.engine.reporting.reported.is_empty(), !is_well);
         }
     }
 }

@@ -29,11 +29,11 @@ const REPLY_GRACE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(5);
 
 /// Connections, by frontend and backend.
-type Unanswered = HashSet<(Socket, SocketAddr)>;
+type Attempts = HashSet<(Socket, SocketAddr)>;
 
 pub(super) struct Cleaner {
     cleanups: mpsc::Sender<ConntrackCleanup>,
-    unanswered: mpsc::Sender<Unanswered>,
+    unanswered: mpsc::Sender<Attempts>,
     thread: JoinHandle<()>,
 }
 
@@ -56,7 +56,7 @@ impl Cleaner {
         }
     }
 
-    pub fn submit_unanswered(&self, connections: Unanswered) {
+    pub fn submit_unanswered(&self, connections: Attempts) {
         let _ = self.unanswered.send(connections);
         // That is what wakes the thread.
         self.submit(ConntrackCleanup::default());
@@ -74,10 +74,10 @@ type GracePeriods = VecDeque<(Instant, Family, Vec<(FlowAction, Flow)>)>;
 
 fn run(
     receiver: &mpsc::Receiver<ConntrackCleanup>,
-    attempts: &mpsc::Receiver<Unanswered>,
+    attempts: &mpsc::Receiver<Attempts>,
     metrics: &Metrics,
 ) {
-    let mut unanswered = Unanswered::new();
+    let mut unanswered = Attempts::new();
     let (mut cleanup, mut grace_periods) = (ConntrackCleanup::default(), GracePeriods::new());
     let left = |due: Instant| due.saturating_duration_since(Instant::now());
     let mut stopping = false;
@@ -141,7 +141,7 @@ fn clean_now(
 }
 
 /// What fails stays in `unanswered`.
-fn clean_unanswered(unanswered: &mut Unanswered, metrics: &Metrics) -> io::Result<()> {
+fn clean_unanswered(unanswered: &mut Attempts, metrics: &Metrics) -> io::Result<()> {
     let kind = |(frontend, _): &(Socket, _)| (frontend.family(), frontend.protocol);
     for (family, protocol) in BTreeSet::from_iter(unanswered.iter().map(kind)) {
         let start = Instant::now();
@@ -152,7 +152,7 @@ fn clean_unanswered(unanswered: &mut Unanswered, metrics: &Metrics) -> io::Resul
         let deleted = delete(&Vec::from_iter(found))?;
         metrics.conntrack_cleaned(family, start.elapsed(), deleted);
     }
-    *unanswered = Unanswered::new();
+    *unanswered = Attempts::new();
     Ok(())
 }
 

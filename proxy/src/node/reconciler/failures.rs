@@ -18,7 +18,7 @@ const SLOWEST_SHARED_RETRY: Duration = Duration::from_secs(10);
 const RETRIES_AT_ONCE: usize = 8;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct FailedWrite {
     pub error: Arc<str>,
     pub attempts: u32,
     pub due: Instant,
@@ -31,7 +31,7 @@ pub(crate) struct Failure {
 
 #[derive(Default)]
 pub(super) struct Failures {
-    entries: BTreeMap<Scope, Failure>,
+    entries: BTreeMap<Scope, FailedWrite>,
     serial: u64,
     /// Each round of retries that wholly succeeds doubles the next.
     successes: u32,
@@ -42,11 +42,11 @@ fn is_shared(scope: Scope) -> bool {
 }
 
 impl Failures {
-    pub fn get(&self, scope: Scope) -> Option<&Failure> {
+    pub fn get(&self, scope: Scope) -> Option<&FailedWrite> {
         self.entries.get(&scope)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Scope, &Failure)> {
+    pub fn iter(&self) -> impl Iterator<Item = (Scope, &FailedWrite)> {
         self.entries.iter().map(|(scope, found)| (*scope, found))
     }
 
@@ -105,7 +105,7 @@ impl Failures {
                 true => SLOWEST_SHARED_RETRY,
                 false => SLOWEST_RETRY,
             };
-            let failure = self.entries.entry(scope).or_insert_with(|| Failure {
+            let failure = self.entries.entry(scope).or_insert_with(|| FailedWrite {
                 error: "".into(),
                 attempts: 0,
                 due: now,

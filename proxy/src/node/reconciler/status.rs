@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{FrontendState, Reconciler, failures::Failure, report::Scope};
+use super::{FrontendState, Reconciler, failures::FailedWrite, report::Scope};
 use crate::{
     desired::datapath::{
         IpvsRouting, Route, RouteKind, SharedEntry,
@@ -17,7 +17,7 @@ pub(crate) enum FrontendStatus<'a> {
     Programmed,
     /// The next commit will try to write it.
     Pending,
-    Failed(&'a Failure),
+    Failed(&'a FailedWrite),
 }
 
 /// The statuses of all frontends.

@@ -22,7 +22,7 @@ const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_LOGGED: usize = 30;
 
 #[derive(Default)]
-pub(super) struct Outcome {
+pub(super) struct Reporting {
     /// Why the kernel may not be as the reconciler thinks, until it has been read again.
     pub doubt: Option<Arc<str>>,
     /// The Services whose owners are told that they cannot be programmed.
@@ -32,7 +32,7 @@ pub(super) struct Outcome {
     logged: Vec<(String, Instant)>,
 }
 
-impl Outcome {
+impl Reporting {
     fn log(&mut self, report: &SyncReport) {
         if report.repairs != Repairs::default() {
             let Repairs {
@@ -67,23 +67,24 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     pub fn conclude(&mut self, report: &SyncReport) -> bool {
         self.gauges.record(report);
         self.keep_firewall_open();
-        self.outcome.log(report);
+        self.reporting.log(report);
         if report.doubt.is_some() || report.has_new_failure {
             // What failed may have failed because the kernel is not as we think.
             self.news = News::EVERYTHING;
             self.pacing.failed();
-        } else if self.outcome.doubt.is_none() {
+        } else if self.reporting.doubt.is_none() {
             self.pacing.succeeded();
         }
-        self.outcome.doubt = report.doubt.clone().or(self.outcome.doubt.take());
+        self.reporting.doubt = report.doubt.clone().or(self.reporting.doubt.take());
 
         let summary = self.reconciler.summary();
         self.gauges.count_frontends(&summary);
-        let doubt = self.outcome.doubt.as_deref().map(String::from);
+        let doubt = self.reporting.doubt.as_deref().map(String::from);
         // One Service's trouble must not make load balancers give up on the node. But a release
         // that cannot write its chains must stop a rollout, though the old ones still serve.
-        let is_failing =
-            summary.is_node_wide() || doubt.is_some() || summary.is_outdated && !self.outcome.ready;
+        let is_failing = summary.is_node_wide()
+            || doubt.is_some()
+            || summary.is_outdated && !self.reporting.ready;
         let failure = doubt.or(summary.error);
         // Our accepts must be in the firewall before kube-proxy's go.
         if failure.is_none()
@@ -104,9 +105,9 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
         };
         // These are about to fall back.
         (report.restage.iter()).for_each(|key| _ = reported.remove(key));
-        let changed = reported.symmetric_difference(&self.outcome.reported);
+        let changed = reported.symmetric_difference(&self.reporting.reported);
         self.backlog.extend(changed.cloned());
-        self.outcome.reported = reported;
+        self.reporting.reported = reported;
         self.health.set_failing(summary.failing);
         if !report.restage.is_empty() {
             self.backlog.extend(report.restage.iter().cloned());
@@ -116,12 +117,12 @@ impl<K: Kernel + NodeAddresses> Engine<K> {
     }
 
     fn set_health(&mut self, is_failing: bool) {
-        (self.health).set_start_failed(is_failing && !self.outcome.ready);
+        (self.health).set_start_failed(is_failing && !self.reporting.ready);
         if is_failing {
             return self.health.queued();
         }
         self.health.synced();
-        if self.caught_up && !std::mem::replace(&mut self.outcome.ready, true) {
+        if self.caught_up && !std::mem::replace(&mut self.reporting.ready, true) {
             info!(
                 services = self.catalog.services().count(),
                 "the first full sync is done"
