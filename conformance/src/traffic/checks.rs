@@ -294,11 +294,25 @@ impl Flows {
     /// Every flow carries this many bytes each way, at the first try.
     pub fn carry(&self, up: usize, down: usize) -> Result<Replies> {
         ensure!(!self.0.is_empty(), "no flows to judge");
-        let replies = in_parallel(&self.0, |flow| {
+        let answers = in_parallel(&self.0, |flow| {
             flow.set_timeout(Dial::default().timeout)?;
-            flow.exchange(up, down)
-                .with_context(|| format!("the open flow to {} should work", flow.target))
+            Ok(flow.exchange(up, down))
         })?;
+        // Whether one flow failed or all did tells a lost connection from a stalled node.
+        let (failed, all) = (
+            answers.iter().filter(|answer| answer.is_err()).count(),
+            answers.len(),
+        );
+        let mut replies = Vec::new();
+        for (flow, answer) in self.0.iter().zip(answers) {
+            let rule = || {
+                format!(
+                    "the open flow to {} should work ({failed} of {all} fail)",
+                    flow.target
+                )
+            };
+            replies.push(answer.with_context(rule)?);
+        }
         Ok(Replies(replies))
     }
 

@@ -248,10 +248,23 @@ fn a_small_share_stays_small_with_many_backends(t: &Case) -> Result<()> {
     let frontend = web.apply()?.cluster_ip(80);
     t.settle()?;
 
+    if t.kind.uses_ipvs() {
+        // One round of `wrr` takes 10,000 connections here, so only the weights can be judged.
+        client.tally(&frontend, 10)?;
+        let servers = (t.node(A).virtual_server(frontend.targets()?[0])?).real_servers;
+        let weight = |is_canary: bool| -> u32 {
+            let group = servers
+                .iter()
+                .filter(|server| (server.address.port() >= 2000) == is_canary);
+            group.map(|server| server.weight).sum()
+        };
+        let (stable, canary) = (weight(false), weight(true));
+        ensure!(canary > 0 && stable == 99 * canary, "{stable} to {canary}");
+        return Ok(());
+    }
     let replies = client.tally(&frontend, 1200)?.0;
     let canary = replies.iter().filter(|reply| reply.backend == "canary");
-    // Chance takes 1% of the sample past 36 less than once in ten million. IPVS's round of 10,000
-    // connections comes to the canary only at its end, so there is no lower bound.
+    // Chance takes 1% of the sample past 36 less than once in ten million.
     let canary = canary.count();
     ensure!(canary <= 36, "the canary got {canary} of 1200");
     Ok(())
