@@ -47,7 +47,7 @@ fn the_release_is_replaced_under_traffic(t: &Case) -> Result<()> {
 
     // The release carries a connection whose first SYN came before its frontend only until that
     // SYN's conntrack entry expires. Meanwhile its segments count as invalid, and we drop those.
-    clients[0].reaches(&mix.drained.cluster_ip(80), &[&mix.a])?;
+    clients[0].reaches(&mix.drained.cluster_ip(80).tcp(), &[&mix.a])?;
     let draining = clients[0].open(&mix.drained.cluster_ip(80).tcp())?;
     mix.drained.endpoints(&[&mix.b])?;
     let mut routes = Vec::new();
