@@ -117,9 +117,10 @@ fn the_feature_gate_turns_external_ips_off(t: &Case) -> Result<()> {
         proxy.logs(&["first full sync"])?;
         client.reaches(&web.load_balancer_ip(80), &[&b])?;
         client.is_not_served(&web.external_ip(80))?;
+        web.is_warned(&["AllowServiceExternalIPs"])?;
         proxy.stop()?;
     }
-    web.is_warned(&["AllowServiceExternalIPs"]).map(drop)
+    Ok(())
 }
 
 fn primary_mixes_with_cidrs_and_leaves_an_unlisted_family_open(t: &Case) -> Result<()> {
