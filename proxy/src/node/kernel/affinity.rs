@@ -13,12 +13,17 @@ use crate::{
 
 /// A transaction keeps the reconciler's waiting.
 const CLIENTS_PER_COMMIT: usize = 2000;
+/// A map of ordinary size takes far less, and its clients then lose no packet.
+const PATIENCE: Duration = Duration::from_millis(200);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 
 type Backends = HashSet<(Socket, SocketAddr)>;
 
-pub(super) struct AffinityCleaner(mpsc::Sender<Backends>);
+/// The sender is dropped once the map has been gone through for these backends.
+type Departure = (Backends, mpsc::Sender<()>);
+
+pub(super) struct AffinityCleaner(mpsc::Sender<Departure>);
 
 impl AffinityCleaner {
     pub fn start(table: Table) -> io::Result<Self> {
@@ -29,19 +34,28 @@ impl AffinityCleaner {
         Ok(Self(sender))
     }
 
+    /// Waits a moment for it to be done.
     pub fn submit(&self, gone: Backends) {
-        if self.0.send(gone).is_err() {
+        let (done, finished) = mpsc::channel();
+        if self.0.send((gone, done)).is_err() {
             supervisor::ended("the affinity thread");
         }
+        let _ = finished.recv_timeout(PATIENCE);
     }
 }
 
-fn run(mut table: Table, receiver: &mpsc::Receiver<Backends>) {
-    while let Ok(mut gone) = receiver.recv() {
+fn run(mut table: Table, receiver: &mpsc::Receiver<Departure>) {
+    while let Ok((mut gone, done)) = receiver.recv() {
+        let mut waiting = vec![done];
         let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
-            gone.extend(receiver.try_iter().flatten());
-            let error = match Family::ALL.map(|family| forget(&mut table, family, &gone)) {
+            for (more, done) in receiver.try_iter() {
+                gone.extend(more);
+                waiting.push(done);
+            }
+            let outcomes = Family::ALL.map(|family| forget(&mut table, family, &gone));
+            waiting.clear();
+            let error = match outcomes {
                 [Ok(0), Ok(0)] => break,
                 // A listing skips some elements while others expire, so it takes another.
                 [Ok(_), Ok(_)] => {

@@ -93,7 +93,7 @@ pub trait Kernel {
     /// Does the same for the connections from a frontend to a backend that have had no answer.
     fn sweep_unanswered(&mut self, _: HashSet<(Socket, SocketAddr)>) {}
     /// Makes affinity forget the clients of these backends, and of all that have left their
-    /// frontend, in the background.
+    /// frontend. What takes longer than a moment goes on in the background.
     fn forget_clients(&mut self, _: HashSet<(Socket, SocketAddr)>) {}
     /// Starts to list the open flows in the background. A later call returns them.
     fn poll_open_flows(&mut self) -> Option<io::Result<OpenFlows>> {

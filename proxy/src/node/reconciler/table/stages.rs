@@ -32,8 +32,8 @@ impl Entry {
                 | Self::Jump(SharedChain::Pick { .. }),
                 _,
             ) => Stage::Switch,
-            // Until then it can be picked, and a packet for a backend that is no member is dropped.
-            (Self::Member(_), false) => Stage::Switch,
+            // A packet for a backend that is no member is dropped, so its clients are forgotten first.
+            (Self::Member(_), false) => Stage::Clear,
             // Less masquerading has to wait until the backends that needed it take nothing new.
             (Self::InSet(KeepSource), true) if life.exists => Stage::Clear,
             (Self::InSet(MasqueradePods) | Self::Masquerade(_), false) => Stage::Clear,

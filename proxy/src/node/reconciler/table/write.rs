@@ -32,20 +32,20 @@ impl Table {
         stages: RangeInclusive<Stage>,
         report: &mut SyncReport,
     ) {
-        let groups = self.begin(kernel, &stages, report);
-        self.commit(kernel, &groups, report);
-
-        if stages.contains(&Stage::Clear) {
-            let is_written = |(frontend, _): &(Socket, _)| !self.pending.contains_key(frontend);
+        let is_last = stages.contains(&Stage::Clear);
+        if is_last {
+            let is_switched = |(frontend, _): &(Socket, _)| !report.blocks(*frontend);
             let gone =
-                std::collections::HashSet::from_iter(self.stale_affinity.extract_if(is_written));
+                std::collections::HashSet::from_iter(self.stale_affinity.extract_if(is_switched));
             if !gone.is_empty() {
                 kernel.forget_clients(gone);
             }
-            if self.pending.is_empty() {
-                // Walking a map costs its capacity, and a cold start leaves that large.
-                self.pending = HashMap::default();
-            }
+        }
+        let groups = self.begin(kernel, &stages, report);
+        self.commit(kernel, &groups, report);
+        if is_last && self.pending.is_empty() {
+            // Walking a map costs its capacity, and a cold start leaves that large.
+            self.pending = HashMap::default();
         }
     }
 
